@@ -1,0 +1,10 @@
+"""Score candidates after a prompt with a language model, never computing a shared prefix twice.
+
+The public API is what `__all__` lists here, in `prefixscore.tasks` and in `prefixscore.samples`.
+"""
+
+from prefixscore._errors import RowError, UsageError
+from prefixscore._scorer import Scorer
+from prefixscore.tasks._scores import CandidateScore, Scores, TokenScore
+
+__all__ = ["CandidateScore", "RowError", "Scorer", "Scores", "TokenScore", "UsageError"]

@@ -1,0 +1,3 @@
+from prefixscore._cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Token ids in, numbers out. Start reading at `engine.py`."""

@@ -1,0 +1,118 @@
+"""Ancestor-only attention, plugged into Hugging Face models through their attention interface."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from prefixscore._engine.forest import Forest
+from prefixscore._engine.paths import Indices
+
+IMPLEMENTATION = "prefixscore"
+
+KeyValue = tuple[Tensor, Tensor]
+"""One layer's keys and values, each [tokens, heads, width]."""
+
+Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""A model's own rule for (batch, head, query position, key position), such as a window."""
+
+
+class CannotShareError(Exception):
+    """The model asks for something that forest attention does not do."""
+
+
+@dataclass(frozen=True)
+class LayerRule:
+    """How one layer weighs its keys."""
+
+    predicate: Predicate
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+
+class Kernel(Protocol):
+    """Attention of the nodes `queries` over the nodes `keys`, planned once for all layers."""
+
+    def __init__(
+        self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
+    ) -> None: ...
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+        """All four tensors are [tokens, heads, width]."""
+
+
+@dataclass
+class Pass:
+    """The state of one forward. Layers are told apart by call order, as some have no index."""
+
+    kernel: Kernel
+    earlier: list[Iterator[KeyValue]]
+    """Sources of the ancestors that precede this pass, each yielding layer after layer."""
+    keep: Tensor
+    """Which of the earlier and new tokens a later pass needs."""
+    store: Callable[[int, KeyValue], None] | None
+    """Takes each layer's new keys and values for the prefix cache."""
+    kept: list[KeyValue] = field(default_factory=list)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+        if self.store:
+            self.store(len(self.kept), (key, value))
+        if self.earlier:
+            keys, values = zip(*map(next, self.earlier), strict=True)
+            key, value = torch.cat([*keys, key]), torch.cat([*values, value])
+        self.kept.append((key.index_select(0, self.keep), value.index_select(0, self.keep)))
+        return self.kernel(query, key, value, rule)
+
+
+@dataclass(frozen=True)
+class _Mask:
+    predicate: Predicate
+
+
+def _hand_on_predicate(*, mask_function: Predicate, **_: Any) -> _Mask:
+    # A mask over packed positions would be wrong, so kernels evaluate the rule on depths.
+    return _Mask(mask_function)
+
+
+def _forest_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    forest_pass: Pass | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cache_position: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if forest_pass is None:
+        raise CannotShareError("its layers do not hand keyword arguments on to attention")
+    if not isinstance(attention_mask, _Mask):
+        raise CannotShareError("it builds its own attention mask")
+    for name, argument in others.items():
+        if isinstance(argument, Tensor):
+            raise CannotShareError(f"its attention takes an extra tensor, {name}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    rule = LayerRule(attention_mask.predicate, scale, softcap, s_aux)
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return forest_pass.attend(query, key, value, rule)[None], None
+
+
+def upload(indices: Indices, device: torch.device) -> Tensor:
+    """Copy an array to the device without making the host wait for the work queued there."""
+    tensor = torch.from_numpy(indices)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+AttentionInterface.register(IMPLEMENTATION, _forest_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _hand_on_predicate)

@@ -1,0 +1,104 @@
+"""An unmodified Hugging Face model, seen as a body that gives hidden states and a head."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Pass
+from prefixscore._engine.head import linear_logits, read_targets
+from prefixscore._engine.paths import Indices
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+
+
+class Backbone:
+    """Wraps a causal language model, or the bare body of one, which gives only hidden states."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model.eval()
+        self.config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.head = model.get_output_embeddings()
+        self.body = model if self.head is None else _find_body(model)
+        self.vocabulary: int = len(model.get_input_embeddings().weight)
+        if self.head is not None:
+            self.vocabulary = min(self.vocabulary, len(self.head.weight))
+
+    @cached_property
+    def context(self) -> int | None:
+        """The longest path that the model takes, or None if it names no limit."""
+        lengths = (getattr(self.config, key, None) for key in _CONTEXT_KEYS)
+        length = next((length for length in lengths if length and length > 0), None)
+        factors = [
+            rope.get("factor", 1) for rope in self.ropes if rope.get("rope_type") == "dynamic"
+        ]
+        return length and int(length * min(factors, default=1))
+
+    @property
+    def ropes(self) -> list[dict[str, Any]]:
+        """The rotary embeddings' parameters: one set, or one for each type of layer."""
+        parameters = getattr(self.config, "rope_parameters", None) or {}
+        return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
+
+    def run_pass(self, tokens: Tensor, depths: Tensor, forest_pass: Pass) -> Tensor:
+        """The final hidden states of a run of forest nodes."""
+        with _replaced(self.body.config, "_attn_implementation", IMPLEMENTATION):
+            output = self.body(
+                input_ids=tokens[None],
+                position_ids=depths[None],
+                # Without a mask, transformers would read each drop in depth as a new sequence.
+                attention_mask=torch.ones_like(tokens)[None],
+                use_cache=False,
+                forest_pass=forest_pass,
+            )
+        if not forest_pass.kept:
+            raise CannotShareError("its attention does not go through the attention interface")
+        return output.last_hidden_state[0]
+
+    def read(self, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        """Run the head on `states`; see `read_targets`."""
+        if self._head_is_bare:
+            return read_targets(states, rows, targets, partial(linear_logits, self.head), 1024)
+        return read_targets(states, rows, targets, lambda piece: [self._own_logits(piece)], 128)
+
+    def _own_logits(self, states: Tensor) -> Tensor:
+        """The model's own head code, with its scales and caps, run on given hidden states."""
+        output = self._body_output_type(last_hidden_state=states[None])
+        blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
+        with _replaced(self.body, "forward", lambda *_, **__: output):
+            return self.model(input_ids=blanks, use_cache=False).logits[0]
+
+    @cached_property
+    def _body_output_type(self) -> Any:
+        blank = torch.zeros((1, 1), dtype=torch.long, device=self.device)
+        return type(self.body(input_ids=blank, use_cache=False))
+
+    @cached_property
+    def _head_is_bare(self) -> bool:
+        if type(self.head) is not torch.nn.Linear:
+            return False
+        # States this large would run into any cap.
+        states = torch.linspace(-100, 100, self.head.in_features)[None].to(self.device, self.dtype)
+        return torch.equal(self._own_logits(states).float(), self.head(states[None])[0].float())
+
+
+def _find_body(model: Any) -> Any:
+    for body in (model.get_decoder(), model.base_model, *model.children()):
+        if body is not model and hasattr(body, "get_input_embeddings"):
+            return body
+    return model
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

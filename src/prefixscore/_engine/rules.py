@@ -1,0 +1,44 @@
+"""What a model's config says about sharing: the faults that a short probe could not see."""
+
+from dataclasses import dataclass
+
+from prefixscore._engine.backbone import Backbone
+
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass(frozen=True)
+class LengthLimit:
+    """Paths, and passes, of more than `tokens` cannot be shared."""
+
+    tokens: int
+    reason: str
+
+
+def reason_not_to_share(backbone: Backbone) -> str | None:
+    config = backbone.config
+    for key in ("layer_types", "layers_block_type", "block_types"):
+        if others := set(getattr(config, key, None) or ()) - _ATTENTION_LAYERS:
+            return f"its {', '.join(sorted(others))} layers would leak between candidates"
+    if getattr(backbone.model, "_is_stateful", False):
+        return "its recurrent layers would leak between candidates"
+    if getattr(config, "alibi", False) or hasattr(backbone.body, "build_alibi_tensor"):
+        return "its ALiBi biases follow packed positions"
+    return None
+
+
+def length_limit(backbone: Backbone) -> LengthLimit | None:
+    config, limits = backbone.config, []
+    for rope in backbone.ropes:
+        kind, trained = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+        if kind == "dynamic":
+            limits.append(LengthLimit(config.max_position_embeddings, "dynamic RoPE"))
+        elif trained and (kind == "longrope" or "long_mscale" in rope):
+            limits.append(LengthLimit(trained, "longrope"))
+        elif trained and rope.get("llama_4_scaling_beta"):
+            limits.append(LengthLimit(trained, "attention temperature"))
+    if getattr(config, "attn_temperature_tuning", False):
+        limits.append(LengthLimit(int(config.floor_scale) - 1, "attention temperature"))
+    if selected := getattr(config, "index_topk", None):
+        limits.append(LengthLimit(selected, "sparse attention"))
+    return min(limits, key=lambda limit: limit.tokens, default=None)

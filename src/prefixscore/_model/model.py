@@ -1,0 +1,162 @@
+"""A model whose parts load on first use, so that each task pays only for what it needs."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from prefixscore._engine.paths import Stats
+from prefixscore._errors import UsageError, first_line
+from prefixscore._model.options import ModelOptions, default_dtype
+from prefixscore._model.source import Source, locate
+from prefixscore._text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+
+    from prefixscore._engine.engine import Engine
+
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+class Model:
+    def __init__(self, options: ModelOptions) -> None:
+        self.options = options
+        self.stats = Stats()
+        self.source = locate(options.model, options.revision)
+        self.adapter = locate(options.adapter) if options.adapter else None
+        self.running: Engine | None = None
+        """The engine that was started last, if any."""
+        if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
+            self.source, self.adapter = locate(base), self.source
+
+    def identity(self) -> dict[str, str | None]:
+        """What decides this model's results, apart from the dtype."""
+        return {
+            "model": self.source.name,
+            "revision": self.source.fingerprint(),
+            "adapter": self.adapter.name if self.adapter else None,
+            "adapter_revision": self.adapter.fingerprint() if self.adapter else None,
+        }
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        from transformers import AutoTokenizer
+
+        with self.loading("tokenizer"):
+            loaded = AutoTokenizer.from_pretrained(self.source.name, **self._hub_options)
+            # Given no tokenizer files, transformers makes one that turns all text into nothing.
+            if len(loaded) <= len(loaded.all_special_ids) + 1:
+                raise ValueError("it has no tokenizer files")
+        return Tokenizer(loaded)
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        with self.loading("config"):
+            return AutoConfig.from_pretrained(self.source.name, **self._hub_options)
+
+    @cached_property
+    def device(self) -> "torch.device":
+        import torch
+
+        name = self.options.device
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            return torch.empty(0, device=name).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise UsageError(f"cannot use the device {name!r}: {first_line(error)}") from error
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        name = self.options.dtype
+        on_gpu = self.device.type == "cuda"
+        return getattr(torch, default_dtype(on_gpu=on_gpu) if name == "auto" else name)
+
+    @cached_property
+    def engine(self) -> "Engine":
+        """The engine, over this model as a causal language model."""
+        return self.start_engine(self._load_causal())
+
+    def start_engine(self, module: Any) -> "Engine":
+        """An engine over a transformers model that the caller has loaded in `self.dtype`."""
+        from prefixscore._engine.backbone import Backbone
+        from prefixscore._engine.engine import Engine
+
+        self.running = Engine(
+            Backbone(module.to(self.device)),
+            self.stats,
+            share=self.options.sharing != "off",
+            budget=self.options.max_batch_tokens,
+            cache_bytes=int(self.options.prefix_cache_mb * 2**20),
+        )
+        return self.running
+
+    def check_causal(self) -> None:
+        """Refuse any other kind of model, without loading weights."""
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        config = self.config
+        names = config.architectures or []
+        known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+        named = not names or any(name.endswith(_CAUSAL_ENDINGS) for name in names)
+        if not (known and named) or getattr(config, "is_encoder_decoder", False):
+            kind = ", ".join(names) or config.model_type
+            raise UsageError(f"{self.options.model} is a {kind}, not a causal language model")
+
+    @contextmanager
+    def loading(self, part: str) -> Iterator[None]:
+        """Turn whatever a loader raises into one plain message."""
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            cause = first_line(error)
+            if "trust_remote_code" in str(error):
+                cause = "it needs code from its repository, which --trust-remote-code allows"
+            raise UsageError(f"cannot load the {part} of {self.options.model}: {cause}") from error
+
+    @property
+    def _hub_options(self) -> dict[str, Any]:
+        return {"revision": self.source.commit, "trust_remote_code": self.options.trust_remote_code}
+
+    def _load_causal(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        self.check_causal()
+        # The default attention may drop a soft cap, which the plain mode must apply.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        with self.loading("weights"):
+            module, report = AutoModelForCausalLM.from_pretrained(
+                self.source.name,
+                dtype=self.dtype,
+                attn_implementation="eager" if capped else None,
+                output_loading_info=True,
+                **self._hub_options,
+            )
+            if missing := sorted(report["missing_keys"]):
+                raise ValueError(
+                    f"{len(missing)} of a causal language model's weights are not in the "
+                    f"checkpoint, such as {missing[0]}, so it cannot give log-probabilities"
+                )
+        return self._merge_adapter(module, self.adapter) if self.adapter else module
+
+    def _merge_adapter(self, module: Any, adapter: Source) -> Any:
+        try:
+            from peft import PeftModel
+        except ImportError as error:
+            raise UsageError("an adapter needs the peft extra: pip install '.[peft]'") from error
+        with self.loading(f"adapter {adapter.name}"):
+            adapted = PeftModel.from_pretrained(module, adapter.name, revision=adapter.commit)
+            return adapted.merge_and_unload()
+
+
+def _base_of_adapter(source: Source) -> str | None:
+    path = source.file("adapter_config.json")
+    return json.loads(path.read_bytes()).get("base_model_name_or_path") if path else None

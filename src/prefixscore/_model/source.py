@@ -1,0 +1,67 @@
+"""Where a model's files are, and which exact version they hold."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefixscore._errors import UsageError, first_line
+
+_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".py", ".tiktoken"}
+_MARKER_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder by its absolute path, or a Hub repository pinned to one commit."""
+
+    name: str
+    commit: str | None
+
+    def file(self, filename: str) -> Path | None:
+        """The local path of one of its files, downloaded if need be; None if it has none."""
+        if self.commit is None:
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        return _download(self.name, filename, self.commit)
+
+    def fingerprint(self) -> str:
+        """The commit, or for a folder a digest of its files."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256()
+        for path in sorted(Path(self.name).iterdir()):
+            if path.suffix in _MODEL_FILES and path.is_file():
+                with path.open("rb") as file:
+                    digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return f"sha256:{digest.hexdigest()}"
+
+
+def locate(name: str, revision: str | None = None) -> Source:
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        if revision:
+            raise UsageError(f"--revision is for models on the Hub, but {name} is a folder")
+        return Source(str(folder.resolve()), None)
+    if folder.exists() or name.startswith((".", "/", "~")):
+        raise UsageError(f"cannot load the model {name!r}: there is no such folder")
+    for marker in _MARKER_FILES:
+        if path := _download(name, marker, revision):
+            return Source(name, path.parent.name)  # the Hub's cache names snapshots by commit
+    at = f" at revision {revision!r}" if revision else ""
+    raise UsageError(
+        f"cannot load the model {name!r}{at}: it is not a folder, and neither the Hugging Face "
+        "Hub nor its local cache gave a model of that name"
+    )
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except errors.GatedRepoError as error:
+        raise UsageError(f"the model {name!r} is gated: ask for access and set HF_TOKEN") from error
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot fetch {filename} of {name!r}: {first_line(error)}") from error

@@ -1,0 +1,30 @@
+"""Options are dataclass fields that carry their help; the command line makes flags of them."""
+
+from dataclasses import MISSING, field, fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from prefixscore._errors import UsageError
+
+
+def option(default: Any = MISSING, *, help: str, minimum: float | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "minimum": minimum})
+
+
+def check_options(options: Any) -> None:
+    """Hold each field to its minimum, or to the choices that its `Literal` type lists."""
+    hints = get_type_hints(type(options))
+    for declared in fields(options):
+        value, hint = getattr(options, declared.name), hints[declared.name]
+        if value is None and declared.default is None:
+            continue
+        minimum = declared.metadata.get("minimum")
+        if minimum is not None and value < minimum:
+            raise UsageError(f"{flag(declared.name)} must be at least {minimum}, not {value}")
+        for kind in (hint, *get_args(hint)):
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                choices = ", ".join(get_args(kind))
+                raise UsageError(f"{flag(declared.name)} must be one of {choices}, not {value!r}")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

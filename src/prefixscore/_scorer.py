@@ -1,0 +1,98 @@
+"""The one class that Python programs, the batch pool and the HTTP endpoint all run."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from prefixscore._engine.paths import Stats
+from prefixscore._errors import RowError
+from prefixscore._model import Model, ModelOptions
+from prefixscore._model.options import DType, Sharing
+from prefixscore.tasks._score import ScoreTask
+from prefixscore.tasks._scores import Normalize, Scores, score_requests
+from prefixscore.tasks._table import run_table
+from prefixscore.tasks._task import Task
+
+
+class Scorer:
+    """A loaded model that scores candidates, computing each shared prefix once.
+
+    `model` is a Hub name or a folder. `task` says what calling the scorer on a table does, by
+    default `ScoreTask()`. The other arguments are the command line's flags of the same names.
+    A model that cannot be used raises `UsageError`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        task: Task[Any] | None = None,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        trust_remote_code: bool = False,
+        device: str = "auto",
+        dtype: DType = "auto",
+        sharing: Sharing = "auto",
+        max_batch_tokens: int | None = None,
+        prefix_cache_mb: float = ModelOptions.prefix_cache_mb,
+    ) -> None:
+        options = ModelOptions(
+            model=os.fspath(model),
+            revision=revision,
+            adapter=os.fspath(adapter) if adapter else None,
+            trust_remote_code=trust_remote_code,
+            device=str(device),
+            dtype=str(dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            sharing=sharing,
+            max_batch_tokens=max_batch_tokens,
+            prefix_cache_mb=prefix_cache_mb,
+        )
+        self._model = Model(options)
+        self._task = task or ScoreTask()
+        self._task._check(self._model)
+        self._task._load(self._model)
+
+    @property
+    def stats(self) -> Stats:
+        """Running totals: `path_tokens`, `computed_tokens` and `cached_tokens`."""
+        return self._model.stats
+
+    @property
+    def mode(self) -> str | None:
+        """ "shared" or "plain"; None if the task runs no causal model."""
+        return self._model.running.mode if self._model.running else None
+
+    @property
+    def mode_reason(self) -> str | None:
+        """Why that mode was chosen."""
+        return self._model.running.reason if self._model.running else None
+
+    def score(
+        self,
+        prompt: str | Sequence[int] | Sequence[dict[str, str]],
+        candidates: Sequence[str] | Sequence[Sequence[int]],
+        *,
+        token_logprobs: bool = False,
+        top_k: int | None = None,
+        normalize: Normalize | None = None,
+        truncate: Literal["left"] | None = None,
+        chat: bool = False,
+    ) -> Scores:
+        """Score each candidate after `prompt`. A row that cannot be scored raises `RowError`."""
+        task = ScoreTask(
+            token_logprobs=token_logprobs,
+            top_k=top_k,
+            normalize=normalize,
+            truncate=truncate,
+            chat=chat,
+        )
+        [scores] = score_requests(self._model, [task._request(self._model, prompt, candidates)])
+        if isinstance(scores, RowError):
+            raise scores
+        return scores
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        """`table` with the task's columns added. A bad row gets an `error` and null results."""
+        return run_table(self._task, self._model, table)

@@ -1,0 +1,1 @@
+"""From text to token paths: the scoring rule, templates and chat prompts."""

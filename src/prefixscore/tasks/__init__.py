@@ -1,0 +1,5 @@
+"""What a `Scorer` does with a table: pass one of these as `Scorer(model, task=...)`."""
+
+from prefixscore.tasks._score import ScoreTask
+
+__all__ = ["ScoreTask"]

@@ -1,0 +1,85 @@
+"""Table cells as the Python values that users wrote."""
+
+import ast
+import io
+import json
+import tokenize
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from prefixscore._errors import RowError
+
+JSON_TEXT = {b"prefixscore.encoding": b"json"}
+"""Field metadata of a column whose values have no single Arrow type, and are held as JSON."""
+
+READ_ERROR = "__prefixscore_read_error__"
+"""A column in which a reader says why it could not read a row."""
+
+
+def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
+    """The table's rows, with those of the columns `names` that it has."""
+    rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
+    for name in names:
+        if name in table.column_names:
+            for row, value in zip(rows, _values(table.field(name), table[name]), strict=True):
+                row[name] = value
+    return rows
+
+
+def parse_list(text: str) -> list[Any]:
+    """A list written in a cell as JSON, or as Python or NumPy print one. Numbers stay text."""
+    try:
+        value = json.loads(text, parse_int=str, parse_float=str, strict=False)
+    except (ValueError, RecursionError):
+        value = _parse_printed_list(text.strip())
+    if not isinstance(value, list):
+        raise RowError(f'bad candidates: expected a list such as ["a", "b"], not {text[:60]!r}')
+    return value
+
+
+def _parse_printed_list(text: str) -> list[str] | None:
+    if text[:1] + text[-1:] not in ("[]", "()"):
+        return None
+    # Token by token, since evaluating NumPy's ['a' 'b'] would join the two strings.
+    items = []
+    try:
+        for token in tokenize.generate_tokens(io.StringIO(f"[{text[1:-1]}]").readline):
+            if token.type == tokenize.STRING:
+                items.append(ast.literal_eval(token.string))
+            elif token.type == tokenize.NUMBER:
+                items.append(token.string)
+            elif token.string.strip() not in ("", ",") and not _is_outermost(token, text):
+                return None
+    except (tokenize.TokenError, SyntaxError, ValueError):
+        return None
+    return items
+
+
+def _is_outermost(token: tokenize.TokenInfo, text: str) -> bool:
+    lines = text.split("\n")
+    return token.start == (1, 0) or token.end == (len(lines), len(lines[-1]))
+
+
+def _values(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
+    values = column.to_pylist()
+    if field.metadata == JSON_TEXT:
+        return [None if text is None else json.loads(text) for text in values]
+    return [_plain(value, field.type) for value in values] if _has_keys(field.type) else values
+
+
+def _has_keys(kind: pa.DataType) -> bool:
+    children = (kind.field(index).type for index in range(kind.num_fields))
+    return pa.types.is_struct(kind) or any(map(_has_keys, children))
+
+
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    """Maps become dicts, and a struct loses the null fields that other rows forced on it."""
+    if value is None or not kind.num_fields:
+        return value
+    if pa.types.is_map(kind):
+        return {key: _plain(item, kind.item_type) for key, item in value}
+    if pa.types.is_struct(kind):
+        return {f.name: _plain(value[f.name], f.type) for f in kind if value[f.name] is not None}
+    return [_plain(item, kind.value_type) for item in value]

@@ -90,7 +90,7 @@ class Engine:
             ]
 
     def last_hidden(self, sequences: Sequence[Tokens]) -> Tensor:
-        """[len(sequences), hidden], float32 on the CPU: each one's final state at its last token."""
+        """[len(sequences), hidden], float32 on the CPU: the final state at each last token."""
         with self._lock, torch.inference_mode():
             self.stats.path_tokens += sum(map(len, sequences))
             together = [tokens for tokens in sequences if self._shares(tokens)]

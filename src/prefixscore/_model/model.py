@@ -1,6 +1,7 @@
 """A model whose parts load on first use, so that each task pays only for what it needs."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -31,7 +32,7 @@ class Model:
         if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
             self.source, self.adapter = locate(base), self.source
 
-    def identity(self) -> dict[str, str | None]:
+    def identity(self) -> dict[str, Any]:
         """What decides this model's results, apart from the dtype."""
         return {
             "model": self.source.name,
@@ -155,6 +156,13 @@ class Model:
         with self.loading(f"adapter {adapter.name}"):
             adapted = PeftModel.from_pretrained(module, adapter.name, revision=adapter.commit)
             return adapted.merge_and_unload()
+
+
+def quiet_libraries() -> None:
+    """For processes that are ours: no advice or loading bars from transformers and the Hub."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _base_of_adapter(source: Source) -> str | None:

@@ -22,7 +22,9 @@ class Template:
             raise UsageError("the template names no column; write one in braces, such as {text}")
 
     def render(self, row: Mapping[str, object]) -> str:
-        return _PIECE.sub(lambda piece: _text(row, piece[1]) if piece[1] else piece[0][0], self._text)
+        return _PIECE.sub(
+            lambda piece: _text(row, piece[1]) if piece[1] else piece[0][0], self._text
+        )
 
 
 def expand_escapes(text: str) -> str:

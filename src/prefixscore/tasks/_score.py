@@ -103,7 +103,9 @@ class ScoreTask(Task[ScoreRequest]):
             prompt = tokenizer.chat_prompt(prompt)
         characters = []
         if isinstance(prompt, str):
-            texts = [self._affixed(_as_text(value, index)) for index, value in enumerate(candidates)]
+            texts = [
+                self._affixed(_as_text(value, index)) for index, value in enumerate(candidates)
+            ]
             characters = list(map(len, texts))
             encoded = rule.encode_text(tokenizer, prompt, texts)
         else:

@@ -107,7 +107,9 @@ def _shape(
     for index, (path, start) in enumerate(zip(row.paths, row.starts, strict=True)):
         count = len(path) - start
         if index not in probabilities:
-            no_tokens: list[TokenScore] | None = [] if request.token_logprobs and not count else None
+            no_tokens: list[TokenScore] | None = (
+                [] if request.token_logprobs and not count else None
+            )
             candidates.append(
                 CandidateScore(None, None, count, None if count else 0.0, None, no_tokens)
             )

@@ -55,4 +55,6 @@ def _prepared_batches(
 
 
 def _as_columns(outcome: Result | RowError) -> Result:
-    return {"warnings": []} | ({"error": str(outcome)} if isinstance(outcome, RowError) else outcome)
+    return {"warnings": []} | (
+        {"error": str(outcome)} if isinstance(outcome, RowError) else outcome
+    )

@@ -1,0 +1,1 @@
+"""The pipeline that every batch command shares, apart from Ray. Start reading at `job.py`."""

@@ -1,0 +1,108 @@
+"""CSV and TSV. Every cell is text, exactly as written."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import pyarrow as pa
+
+from prefixscore._batch.columns import match_names
+from prefixscore._batch.formats.shard import Shard, Wanted
+from prefixscore._batch.formats.text import (
+    batched,
+    detect_encoding,
+    encoding_note,
+    is_damaged,
+    open_text,
+)
+from prefixscore._batch.locations import Location
+from prefixscore.tasks._rows import READ_ERROR
+
+_LINES_SEARCHED_FOR_HEADER = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelimitedShard(Shard):
+    encoding: str
+    delimiter: str
+    header_lines: int
+    quoted: bool = True
+
+    def read(self, location: Location, start: int) -> Iterator[pa.Table]:
+        schema = self.schema.append(pa.field(READ_ERROR, pa.string()))
+        for batch in batched(self.records(location), start):
+            rows = [self._row(line, cells) for line, cells in batch]
+            yield pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
+
+    def records(self, location: Location) -> Iterator[tuple[int, list[str]]]:
+        """Each row that is not blank, with the number of its first line."""
+        csv.field_size_limit(2**31 - 1)
+        with open_text(location, self.encoding) as text:
+            reader = csv.reader(
+                islice(text, self.header_lines, None),
+                delimiter=self.delimiter,
+                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+                strict=True,
+            )
+            line = self.header_lines + 1
+            try:
+                for cells in reader:
+                    if any(cell.strip() for cell in cells):
+                        yield line, cells
+                    line = self.header_lines + reader.line_num + 1
+            except csv.Error as error:
+                raise csv.Error(f"the quotes in the row at line {line} do not pair up") from error
+
+    def _row(self, line: int, cells: list[str]) -> list[str | None]:
+        width, error = len(self.schema), None
+        if any(cells[width:]):
+            error = f"malformed row: line {line} has {len(cells)} cells, but the header has {width}"
+        if any(map(is_damaged, cells)):
+            error = f"malformed row: line {line} has bytes that are not text"
+            cells = [cell.encode(errors="replace").decode() for cell in cells]
+        return [*cells[:width], *[None] * (width - len(cells)), error]
+
+
+def scan_delimited(location: Location, wanted: Wanted) -> Shard:
+    encoding = detect_encoding(location)
+    header_lines, delimiter, names = _find_header(location, encoding, wanted)
+    shard = DelimitedShard(
+        rows=0,
+        schema=pa.schema((name, pa.string()) for name in names),
+        decoded_bytes=0,
+        note=encoding_note(location, encoding),
+        encoding=encoding,
+        delimiter=delimiter,
+        header_lines=header_lines,
+    )
+    try:
+        return _measured(shard, location)
+    except csv.Error:
+        if delimiter != "\t":
+            raise
+        note = f"{location} does not follow CSV's quoting rules; reading its quotes as text."
+        return _measured(replace(shard, quoted=False, note=note), location)
+
+
+def _measured(shard: DelimitedShard, location: Location) -> DelimitedShard:
+    rows = size = 0
+    for _, cells in shard.records(location):
+        rows, size = rows + 1, size + sum(map(len, cells))
+    return replace(shard, rows=rows, decoded_bytes=size)
+
+
+def _find_header(location: Location, encoding: str, wanted: Wanted) -> tuple[int, str, list[str]]:
+    """The first line that names the most required columns: its number, delimiter and names."""
+    with open_text(location, encoding) as text:
+        lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
+    best, header = (-1, 0, 0), (0, ",", list[str]())
+    for number, line in enumerate(lines, start=1):
+        for delimiter in "\t,;|" if ".tsv" in location.path.lower() else ",;\t|":
+            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
+            names = match_names([cell.strip() for cell in cells], wanted.columns)
+            found = sum(any(name in names for name in choices) for choices in wanted.required)
+            if any(names) and (rank := (found, -number, len(names))) > best:
+                best, header = rank, (number, delimiter, names)
+    number, delimiter, names = header
+    return number, delimiter, [name or f"column_{i + 1}" for i, name in enumerate(names)]

@@ -1,0 +1,177 @@
+"""A batch job from start to end: check everything, do the unfinished parts, mark success."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prefixscore._batch.executor import Executor
+from prefixscore._batch.inputs import Inputs, scan_inputs
+from prefixscore._batch.locations import parse_location
+from prefixscore._batch.manifest import Manifest, differences
+from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
+from prefixscore._batch.stages import Plan, read_receipt
+from prefixscore._batch.summary import Summary, summarize
+from prefixscore._errors import RunError, UsageError
+from prefixscore._model import Model, ModelOptions
+from prefixscore._model.options import default_dtype
+from prefixscore._options import check_options, option
+from prefixscore.tasks._task import Task
+
+_FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES, _PARTS_AIMED_AT = 32, 4096, 32 << 20, 64
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    overwrite: bool = option(False, help="Start afresh, removing what prefixscore wrote to OUTPUT.")
+    strict: bool = option(False, help="Exit with 1 if any row fails.")
+    no_ray: bool = option(False, help="Run in this process, without Ray.")
+    actors: int | None = option(
+        None, minimum=1, help="Model replicas. Default: one a GPU, or one for every 8 CPUs."
+    )
+    gpus_per_actor: float | None = option(
+        None, minimum=0, help="0 to 1. Default: 1 if the cluster has a GPU now, else 0."
+    )
+    rows_per_part: int | None = option(
+        None, minimum=1, help="Rows in each output file. Default: 32 to 4096, by the input's size."
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if (self.gpus_per_actor or 0) > 1:
+            raise UsageError("--gpus-per-actor can be 1 at most: a model runs on one GPU")
+
+
+def run_job(
+    source: str,
+    destination: str,
+    model_options: ModelOptions,
+    task: Task[Any],
+    options: JobOptions,
+    start_executor: Callable[[Model], AbstractContextManager[Executor]],
+    on_progress: Callable[[Summary, int], None],
+) -> Summary:
+    """Run or resume a job. `on_progress` gets the summary so far and the number of all rows."""
+    output = OutputFolder(parse_location(destination))
+    inputs = scan_inputs(parse_location(source), task, output.location)
+    model = Model(model_options)
+    task._check(model)
+    manifest = _describe(inputs, model, task, options)
+
+    with output.locked():
+        stored = output.read_manifest()
+        resuming = stored is not None and not options.overwrite
+        if stored and resuming:
+            manifest = _adopt(stored, manifest, output)
+        elif not stored:
+            _check_free(output, overwrite=options.overwrite)
+        summary, pending = _take_stock(output, manifest, task) if resuming else (Summary(), None)
+
+        if pending != []:
+            with start_executor(model) as executor:
+                if manifest.dtype == "auto":
+                    manifest = replace(manifest, dtype=default_dtype(on_gpu=executor.uses_gpu()))
+                if stored and not resuming:
+                    output.remove_job(stored)
+                output.remove([SUCCESS])
+                output.write(MANIFEST, manifest.to_json())
+                plan = Plan(inputs, output, manifest, _pinned(model, manifest.dtype), task)
+                on_progress(summary, inputs.rows)
+                _run_parts(
+                    plan, pending or list(range(manifest.parts)), executor, summary, on_progress
+                )
+
+        output.remove_temporaries()
+        if SUCCESS not in output.names():
+            output.write(SUCCESS, b"")
+    return summary
+
+
+def _describe(inputs: Inputs, model: Model, task: Task[Any], options: JobOptions) -> Manifest:
+    row_bytes = max(scanned.shard.decoded_bytes // scanned.shard.rows for scanned in inputs.files)
+    # Small parts spread a small job and lose little; large ones share more and make fewer files.
+    rows = min(max(-(-inputs.rows // _PARTS_AIMED_AT), _FEWEST_ROWS), _MOST_ROWS)
+    return Manifest(
+        task=task._name,
+        **model.identity(),
+        dtype=model.options.dtype,
+        settings=json.loads(json.dumps(task._settings())),
+        inputs=[
+            {
+                "path": str(scanned.file.location),
+                "rows": scanned.shard.rows,
+                "sha256": scanned.digest,
+            }
+            for scanned in inputs.files
+        ],
+        columns={field.name: str(field.type) for field in list(inputs.schema)[:-1]},
+        rows_per_part=options.rows_per_part or min(rows, _MOST_BYTES // (row_bytes + 1) + 1),
+    )
+
+
+def _adopt(stored: Manifest, asked: Manifest, output: OutputFolder) -> Manifest:
+    if found := list(differences(stored, asked)):
+        listed = "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if found[5:] else "")
+        raise UsageError(
+            f"{output.location} holds a different job: {listed}. "
+            "Choose another OUTPUT, or pass --overwrite to replace it"
+        )
+    return stored
+
+
+def _check_free(output: OutputFolder, *, overwrite: bool) -> None:
+    for name in sorted(output.names()):
+        in_the_way = name == SUCCESS or name.endswith(".parquet")
+        if in_the_way or not (overwrite or name.startswith((".", "_"))):
+            raise UsageError(
+                f"{output.location} holds {name}, which prefixscore did not write and will not "
+                "remove; choose a new or empty folder"
+            )
+
+
+def _take_stock(
+    output: OutputFolder, manifest: Manifest, task: Task[Any]
+) -> tuple[Summary, list[int]]:
+    """The summary of the finished parts, and the numbers of the others."""
+    summary, pending = Summary(mode=manifest.mode, mode_reason=manifest.mode_reason), []
+    for part in range(manifest.parts):
+        table = output.read_part(manifest, part)
+        if table is None:
+            pending.append(part)
+        else:
+            summary.add(summarize(task, table))
+    summary.resumed_rows = summary.rows
+    return summary, pending
+
+
+def _pinned(model: Model, dtype: Any) -> ModelOptions:
+    """Options that load this very model on any worker, even if its Hub branch moves."""
+    return replace(
+        model.options,
+        model=model.source.name,
+        revision=model.source.commit,
+        adapter=model.adapter.name if model.adapter else None,
+        dtype=dtype,
+    )
+
+
+def _run_parts(
+    plan: Plan,
+    parts: list[int],
+    executor: Executor,
+    summary: Summary,
+    on_progress: Callable[[Summary, int], None],
+) -> None:
+    manifest, pending = plan.manifest, set(parts)
+    for part, report in map(read_receipt, executor.run(plan, parts)):
+        if part not in pending:
+            continue  # a retry wrote the same file again
+        pending.remove(part)
+        summary.add(report)
+        if (manifest.mode, manifest.mode_reason) != (report.mode, report.mode_reason):
+            manifest = replace(manifest, mode=report.mode, mode_reason=report.mode_reason)
+            plan.output.write(MANIFEST, manifest.to_json())
+        on_progress(summary, manifest.rows)
+    if pending:
+        raise RunError(f"{plan.inputs.describe(manifest.rows_of(min(pending)))} were not written")

@@ -1,0 +1,124 @@
+"""Local paths and object-store URLs, and the data files that an INPUT names."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from urllib.parse import parse_qsl, quote, unquote, urlencode
+
+import pyarrow as pa
+from pyarrow import fs as pafs
+
+from prefixscore._errors import UsageError, first_line
+
+_URL = re.compile(r"([a-z][a-z0-9+]*)://(?:([^/]*@))?([^?]*)(?:\?(.*))?")
+
+SHARE_ADVICE = "use s3:// or gs://, or a folder that is mounted at the same path on every node"
+
+
+@dataclass(frozen=True)
+class Location:
+    fs: pafs.FileSystem
+    path: str
+    scheme: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.path}" if self.scheme else self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return replace(self, path=f"{self.path}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return not self.scheme
+
+    def info(self) -> pafs.FileInfo:
+        return self.fs.get_file_info(self.path)
+
+    def children(self, *, recursive: bool = False) -> list[pafs.FileInfo]:
+        selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        return self.fs.get_file_info(selector)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        with self.fs.open_input_stream(self.path, compression=None) as stream:
+            while chunk := stream.read(1 << 22):
+                digest.update(chunk)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class InputFile:
+    location: Location
+    size: int
+    modified: int | None
+    partitions: dict[str, str | None] = field(default_factory=dict)
+    """Columns that the path gives, as in `lang=en/part-0.parquet`."""
+
+
+def parse_location(text: str) -> Location:
+    url = _URL.fullmatch(text)
+    if not url or url[1] == "file":
+        path = unquote(url[3]) if url else os.path.expanduser(text)
+        return Location(pafs.LocalFileSystem(), os.path.abspath(path))
+    scheme, user, path = url[1], url[2] or "", url[3].rstrip("/")
+    query = dict(parse_qsl(url[4] or ""))
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if scheme == "s3" and endpoint:
+        query.setdefault("endpoint_override", endpoint)  # or Arrow would ask AWS for the region
+    try:
+        fs, root = pafs.FileSystem.from_uri(
+            f"{scheme}://{user}{quote(path, ':/')}?{urlencode(query)}"
+        )
+    except (pa.ArrowException, OSError) as error:
+        raise UsageError(f"cannot open {scheme}://{path}: {first_line(error)}") from None
+    return Location(fs, root, scheme)
+
+
+def find_files(source: Location, output: Location | None) -> list[InputFile]:
+    """The files that a file, folder or glob names, in name order, without hidden ones."""
+    info = source.info()
+    if info.is_file:
+        return [InputFile(source, info.size, info.mtime_ns)]
+    parts = source.path.split("/")
+    fixed = len(parts)
+    if info.type == pafs.FileType.NotFound:
+        fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), fixed)
+        if fixed == len(parts):
+            raise UsageError(f"the input {source} does not exist")
+
+    files = []
+    root = replace(source, path="/".join(parts[:fixed]) or "/")
+    for path, info in sorted(dict(_walk(root, parts[fixed:])).items()):
+        location = replace(source, path=path)
+        if not (output and str(location).startswith(f"{output}/")):
+            folders = path.split("/")[fixed:-1]
+            files.append(InputFile(location, info.size, info.mtime_ns, _partitions(folders)))
+    return files
+
+
+def _walk(folder: Location, pattern: list[str]) -> Iterator[tuple[str, pafs.FileInfo]]:
+    """The files that match `pattern`, and all those in the folders that do."""
+    step, rest = pattern[0] if pattern else "**", pattern[1:]
+    if step == "**" and rest:
+        yield from _walk(folder, rest)
+    for info in folder.children():
+        name = info.base_name
+        hidden = name.startswith((".", "_")) and "=" not in name and name[0] != step[0]
+        if hidden or not fnmatchcase(name, step):
+            continue
+        if info.type == pafs.FileType.Directory:
+            yield from _walk(replace(folder, path=info.path), pattern if step == "**" else rest)
+        elif not rest:
+            yield info.path, info
+
+
+def _partitions(folders: list[str]) -> dict[str, str | None]:
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, value in pairs
+    }

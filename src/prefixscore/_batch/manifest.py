@@ -1,0 +1,101 @@
+"""What a job is: everything that must stay the same for its parts to belong together."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from prefixscore._errors import UsageError
+from prefixscore._options import flag
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    task: str
+    model: str
+    revision: str
+    adapter: str | None
+    adapter_revision: str | None
+    dtype: str
+    settings: dict[str, Any]
+    inputs: list[dict[str, Any]]
+    """Each file's `path`, `rows` and `sha256`, in order."""
+    columns: dict[str, str]
+    rows_per_part: int
+    mode: str | None = None
+    mode_reason: str | None = None
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(file["rows"] for file in self.inputs)
+
+    @property
+    def parts(self) -> int:
+        return -(-self.rows // self.rows_per_part)
+
+    def rows_of(self, part: int) -> range:
+        return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, self.rows))
+
+    @cached_property
+    def job_id(self) -> str:
+        """Stamped on each part, so that a late write by a dead job is never taken for ours."""
+        identity = [self.task, self.revision, self.adapter_revision, self.dtype, self.settings]
+        text = json.dumps([*identity, self.inputs, self.rows_per_part], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
+
+    @staticmethod
+    def from_json(data: bytes, where: str) -> "Manifest":
+        try:
+            fields = json.loads(data)
+            version = fields.pop("format_version")
+            if version == FORMAT_VERSION:
+                return Manifest(**fields)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{where} is damaged, or is not prefixscore's") from error
+        raise UsageError(f"{where} has format version {version}; a newer prefixscore wrote it")
+
+
+def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
+    """Why `asked` cannot resume `stored`. A dtype of "auto" adopts the stored one."""
+    if stored.task != asked.task:
+        yield _changed("the command", stored.task, asked.task)
+        return
+    if stored.revision != asked.revision:
+        same_name = stored.model == asked.model
+        yield (
+            _changed("the model's revision", stored.revision, asked.revision)
+            if same_name
+            else _changed("--model", stored.model, asked.model)
+        )
+    if stored.adapter_revision != asked.adapter_revision:
+        yield _changed("the adapter's revision", stored.adapter_revision, asked.adapter_revision)
+    if asked.dtype not in ("auto", stored.dtype):
+        yield _changed("--dtype", stored.dtype, asked.dtype)
+    for name in sorted(stored.settings.keys() | asked.settings.keys()):
+        before, now = stored.settings.get(name), asked.settings.get(name)
+        # An option newer than the manifest is absent there, which means off.
+        if before != now and (name in stored.settings or now):
+            yield _changed(flag(name), before, now)
+
+    before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
+    for path in sorted(before.keys() | now.keys()):
+        if before.get(path) != now.get(path):
+            what = "is new" if path not in before else "has changed" if path in now else "is gone"
+            yield f"the input {path} {what}"
+    if before == now:
+        for name in sorted(stored.columns.keys() | asked.columns.keys()):
+            if stored.columns.get(name) != asked.columns.get(name):
+                yield _changed(
+                    f"the column {name}", stored.columns.get(name), asked.columns.get(name)
+                )
+
+
+def _changed(what: str, before: object, now: object) -> str:
+    return f"{what} was {before!r:.80} and is now {now!r:.80}"

@@ -1,0 +1,57 @@
+"""What a job did, added up part by part."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prefixscore.tasks._task import Task
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+    """Failed rows by cause."""
+    examples: dict[str, str] = field(default_factory=dict)
+    """For each cause, one row that had it."""
+    warnings: Counter[str] = field(default_factory=Counter)
+    tally: Counter[str] = field(default_factory=Counter)
+    """The task's own sums."""
+    tokens: Counter[str] = field(default_factory=Counter)
+    """The engine's stats, for this run alone."""
+    mode: str | None = None
+    mode_reason: str | None = None
+    resumed_rows: int = 0
+    started: float = float("inf")
+    """When the first part of this run reached a loaded model, in seconds since the epoch."""
+
+    def add(self, other: "Summary") -> None:
+        self.rows += other.rows
+        for name in ("failures", "warnings", "tally", "tokens"):
+            getattr(self, name).update(getattr(other, name))
+        self.examples = other.examples | self.examples
+        self.started = min(self.started, other.started)
+        if other.mode:
+            self.mode, self.mode_reason = other.mode, other.mode_reason
+
+
+def summarize(task: Task[Any], table: pa.Table) -> Summary:
+    """The summary of one output table."""
+    names = [task.column_prefix + name for name in ("error", "source_file", "source_row")]
+    failed = table[names[0]].is_valid()
+    summary = Summary(len(table), tally=task._tally(table.filter(pc.invert(failed))))
+    for error, file, row in zip(
+        *table.select(names).filter(failed).to_pydict().values(), strict=True
+    ):
+        summary.failures[_cause(error)] += 1
+        summary.examples.setdefault(_cause(error), f"row {row} of {file}: {error}")
+    warnings = pc.list_flatten(table[task.column_prefix + "warnings"])
+    summary.warnings.update(map(_cause, warnings.to_pylist()))
+    return summary
+
+
+def _cause(message: str) -> str:
+    return message.partition(":")[0]

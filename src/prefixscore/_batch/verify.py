@@ -1,0 +1,119 @@
+"""Comparing a model's scores, as the user would get them, with the plain float32 forward."""
+
+import gc
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from prefixscore._batch.inputs import RowReader, scan_inputs
+from prefixscore._batch.locations import parse_location
+from prefixscore._errors import UsageError
+from prefixscore._model import Model, ModelOptions
+from prefixscore.tasks._score import ScoreTask
+from prefixscore.tasks._table import run_table
+
+_HEADER = "Say which team should handle each message: billing, delivery or accounts.\n\n"
+_TEAMS = [" billing", " delivery", " delivery and returns", " accounts, as it is about a login"]
+_MESSAGES = [
+    "I was charged twice.",
+    "Where is my parcel?",
+    "I cannot sign in.",
+    "Le colis est cassé.",
+]
+
+
+@dataclass(frozen=True)
+class Verification:
+    mode: str
+    reason: str
+    dtype: str
+    rows: int
+    skipped: int
+    candidates: int
+    largest: float
+    mean: float
+    changed: int
+    beyond: int
+    speed_up: float
+    plain_drift: float | None
+    """In half precision, how far the plain mode itself is from float32."""
+
+
+def verify_model(
+    options: ModelOptions, task: ScoreTask, source: str | None, rows: int
+) -> Verification:
+    from prefixscore._engine.probe import float32_tolerance, half_tolerance
+
+    task = replace(task, top_k=None)
+    table = _own_rows(source, task, rows) if source else _built_in_rows()
+    model = Model(options)
+    task._check(model)
+    mode, reason = model.engine.mode, model.engine.reason
+    dtype = str(model.dtype).removeprefix("torch.")
+    tested, seconds = _timed(task, model, table)
+    model.engine.shared = None
+    plain, plain_seconds = _timed(task, model, table)
+    exact = plain
+    if dtype != "float32":
+        del model
+        gc.collect()  # the two copies may not fit together
+        exact, _ = _timed(task, Model(replace(options, dtype="float32", sharing="off")), table)
+
+    good = exact["error"].is_null()
+    if not any(good.to_pylist()):
+        raise UsageError(f"none of the rows can be scored; the first has: {exact['error'][0]}")
+    tested, plain, exact = (result.filter(good) for result in (tested, plain, exact))
+    counts = [[score["num_tokens"] for score in row] for row in exact["scores"].to_pylist()]
+    reference, tokens = _log_probs(exact, counts), np.array([n for row in counts for n in row if n])
+    difference = np.abs(_log_probs(tested, counts) - reference)
+    drift, allowed = None, float32_tolerance(reference)
+    if dtype != "float32":
+        drift = float(np.abs(_log_probs(plain, counts) - reference).max())
+        allowed = half_tolerance(drift, tokens)
+    choices = zip(tested["best"].to_pylist(), exact["best"].to_pylist(), strict=True)
+    return Verification(
+        mode=mode,
+        reason=reason,
+        dtype=dtype,
+        rows=len(exact),
+        skipped=len(table) - len(exact),
+        candidates=len(reference),
+        largest=float(difference.max()),
+        mean=float(difference.mean()),
+        changed=sum(ours != theirs for ours, theirs in choices),
+        beyond=int((~(difference <= allowed)).sum()),
+        speed_up=plain_seconds / seconds,
+        plain_drift=drift,
+    )
+
+
+def _own_rows(source: str, task: ScoreTask, rows: int) -> pa.Table:
+    inputs = scan_inputs(parse_location(source), task)
+    return RowReader(inputs).read(range(min(rows, inputs.rows)))
+
+
+def _built_in_rows() -> pa.Table:
+    prompts = [f"{_HEADER}Message: {message}\nTeam:" for message in _MESSAGES]
+    return pa.table({"prompt": [*prompts, "Next up:"], "candidates": [_TEAMS] * (len(prompts) + 1)})
+
+
+def _timed(task: ScoreTask, model: Model, table: pa.Table) -> tuple[pa.Table, float]:
+    started = time.perf_counter()
+    result = run_table(task, model, table)
+    names = ["scores", "best", "error"]
+    result = result.select([task.column_prefix + name for name in names]).rename_columns(names)
+    return result, time.perf_counter() - started
+
+
+def _log_probs(result: pa.Table, counts: list[list[int]]) -> np.ndarray:
+    """One value for each candidate that has tokens; NaN where its row failed."""
+    return np.array(
+        [
+            scores[index]["log_prob"] if scores else np.nan
+            for scores, row in zip(result["scores"].to_pylist(), counts, strict=True)
+            for index, count in enumerate(row)
+            if count
+        ]
+    )

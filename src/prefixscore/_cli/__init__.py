@@ -1,0 +1,1 @@
+"""The command line. Each module in `commands` adds its own commands."""

@@ -1,0 +1,62 @@
+"""What every batch command does once it has its task."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from prefixscore._batch.executor import Executor, InProcess
+from prefixscore._batch.formats import FORMATS
+from prefixscore._batch.job import JobOptions, run_job
+from prefixscore._batch.summary import Summary
+from prefixscore._cli.display import print_summary, progress_display
+from prefixscore._errors import RunError
+from prefixscore._model import Model, ModelOptions
+from prefixscore.tasks._task import Task
+
+Input = Annotated[
+    str, typer.Argument(metavar="INPUT", help=f"A file, folder, glob or URL of {FORMATS}.")
+]
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or URL for the results.")]
+
+_HOW_TO_RESUME = "Finished parts are kept: run the command again, without --overwrite, to resume."
+
+
+def run_batch(
+    source: str, output: str, model: ModelOptions, task: Task[Any], job: JobOptions
+) -> Summary:
+    """Run a job with a progress display, and print its summary. Raises unless it succeeded."""
+    began = time.time()
+    try:
+        with progress_display() as progress:
+            summary = run_job(source, output, model, task, job, partial(_executor, job), progress)
+    except KeyboardInterrupt:
+        print(f"prefixscore: stopped. {_HOW_TO_RESUME}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    except RunError as error:
+        raise RunError(f"{error}. {_HOW_TO_RESUME}") from error
+
+    print_summary(summary, task, output, progress.rate, time.time() - began)
+    failed = summary.failures.total()
+    if failed == summary.rows:
+        raise RunError("every row failed")
+    if failed and job.strict:
+        raise RunError(f"{failed:,} of the rows failed, and --strict is set")
+    return summary
+
+
+@contextmanager
+def _executor(job: JobOptions, model: Model) -> Iterator[Executor]:
+    if job.no_ray:
+        yield InProcess(model)
+        return
+    from prefixscore._cluster.startup import connected
+
+    with connected() as private:
+        from prefixscore._cluster.pipeline import RayExecutor
+
+        yield RayExecutor(model.options.device, job, private=private)

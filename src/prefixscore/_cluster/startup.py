@@ -1,0 +1,90 @@
+"""Joining the Ray cluster that we were submitted to, or starting a private one that is quiet."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from prefixscore._errors import UsageError, first_line
+
+QUIET_ENVIRONMENT = {
+    # Despite its name, this makes 127.0.0.1 the node's address on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+}
+
+
+@contextlib.contextmanager
+def connected() -> Iterator[bool]:
+    """A Ray connection for the block. Yields whether the cluster is private, and ends with it."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield False
+        return
+    address = os.environ.get("RAY_ADDRESS", "local")
+    private = address in ("", "local")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # its core writes to our stderr
+    if private:
+        os.environ.update(QUIET_ENVIRONMENT)
+        # With no token given, Ray would store one in the user's home.
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+    import ray
+
+    try:
+        with _keeping_sigterm_handler():
+            _start_private() if private else _join(address)
+        yield private
+    finally:
+        started = _descendants() if private else []
+        ray.shutdown()
+        for process in started:  # Ray leaves its agents and workers to notice by themselves
+            with contextlib.suppress(Exception):
+                process.kill()
+
+
+def _start_private() -> None:
+    import ray
+    from ray._private.node import Node
+
+    # Ray starts its dashboard process even when told not to, and that process asks cloud
+    # metadata addresses where it runs.
+    with mock.patch.object(Node, "start_api_server"):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.CRITICAL,
+        )
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+    except Exception as error:
+        raise UsageError(
+            f"cannot join the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}"
+        ) from error
+
+
+def _descendants() -> list[Any]:
+    import psutil  # comes with Ray
+
+    return psutil.Process().children(recursive=True)
+
+
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

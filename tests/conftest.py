@@ -1,0 +1,54 @@
+import os
+import secrets
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from prefixscore._cli.app import run
+from prefixscore._cluster.startup import QUIET_ENVIRONMENT, connected
+from prefixscore._model import quiet_libraries
+
+# Before anything imports Ray: no test may listen on, or talk to, anything but 127.0.0.1.
+os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("RAY_ADDRESS", None)
+quiet_libraries()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random two-layer Llama with a context of 512 tokens."""
+    from tests.support import save_model, tiny_module
+
+    return save_model(tmp_path_factory.mktemp("tiny"), tiny_module())
+
+
+@pytest.fixture(scope="session")
+def scorer(tiny_model):
+    from prefixscore import Scorer
+
+    return Scorer(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """The suite's one Ray instance. A command that runs in this process joins it."""
+    with connected():
+        yield
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and gives its status, out and err."""
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        status = run(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return invoke

@@ -1,7 +1,8 @@
 """The one class that Python programs, the batch pool and the HTTP endpoint all run."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -10,6 +11,8 @@ from prefixscore._engine.paths import Stats
 from prefixscore._errors import RowError
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
+from prefixscore.tasks._decide import DecideTask
+from prefixscore.tasks._decisions import decide_requests
 from prefixscore.tasks._score import ScoreTask
 from prefixscore.tasks._scores import Normalize, Scores, score_requests
 from prefixscore.tasks._table import run_table
@@ -20,7 +23,8 @@ class Scorer:
     """A loaded model that scores candidates, computing each shared prefix once.
 
     `model` is a Hub name or a folder. `task` says what calling the scorer on a table does, by
-    default `ScoreTask()`. The other arguments are the command line's flags of the same names.
+    default `ScoreTask()`, or `DecideTask()` where there is a head: the folder `head`, or an
+    AgentJev checkpoint's own. The other arguments are the command line's flags of the same names.
     A model that cannot be used raises `UsageError`.
     """
 
@@ -29,6 +33,7 @@ class Scorer:
         model: str | os.PathLike[str],
         *,
         task: Task[Any] | None = None,
+        head: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
         trust_remote_code: bool = False,
@@ -50,9 +55,18 @@ class Scorer:
             prefix_cache_mb=prefix_cache_mb,
         )
         self._model = Model(options)
+        self._decider = task if isinstance(task, DecideTask) else DecideTask()
+        if head is not None:
+            self._decider = replace(self._decider, head=os.fspath(head))
+        has_head = head is not None or (task is None and self._model.agentjev_weights)
+        if isinstance(task, DecideTask) or (has_head and task is None):
+            task = self._decider
         self._task = task or ScoreTask()
-        self._task._check(self._model)
-        self._task._load(self._model)
+        tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
+        for needed in tasks:
+            needed._check(self._model)
+        for needed in tasks:
+            needed._load(self._model)
 
     @property
     def stats(self) -> Stats:
@@ -92,6 +106,16 @@ class Scorer:
         if isinstance(scores, RowError):
             raise scores
         return scores
+
+    def decide(
+        self, state: str | Mapping[str, Any] | Sequence[Any], questions: Sequence[Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """Answer typed questions about `state`, in order. A bad one raises `RowError`."""
+        request = self._decider._request(self._model, state, questions)
+        [answers] = decide_requests(self._model, [request])
+        if isinstance(answers, RowError):
+            raise answers
+        return answers
 
     def __call__(self, table: pa.Table) -> pa.Table:
         """`table` with the task's columns added. A bad row gets an `error` and null results."""

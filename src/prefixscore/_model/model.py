@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefixscore._engine.paths import Stats
 from prefixscore._errors import UsageError, first_line
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
     from prefixscore._engine.engine import Engine
 
+AGENTJEV_BACKBONE = "path_encoder.backbone."
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_Kept = TypeVar("_Kept")
 
 
 class Model:
@@ -29,6 +32,7 @@ class Model:
         self.adapter = locate(options.adapter) if options.adapter else None
         self.running: Engine | None = None
         """The engine that was started last, if any."""
+        self._kept: dict[Hashable, Any] = {}
         if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
             self.source, self.adapter = locate(base), self.source
 
@@ -40,6 +44,30 @@ class Model:
             "adapter": self.adapter.name if self.adapter else None,
             "adapter_revision": self.adapter.fingerprint() if self.adapter else None,
         }
+
+    def keep(self, key: Hashable, load: Callable[[], _Kept]) -> _Kept:
+        """What a task loads for this model, loaded once. Tasks hold no state of their own."""
+        if key not in self._kept:
+            self._kept[key] = load()
+        return self._kept[key]
+
+    @cached_property
+    def agentjev_weights(self) -> Path | None:
+        """The file of weights, if this is an AgentJev checkpoint."""
+        from safetensors import SafetensorError, safe_open
+
+        # On the Hub, looking costs a download, which a plain causal model is spared.
+        on_hub = self.source.commit is not None
+        if on_hub and self.config.architectures and not self.source.file("temperatures.json"):
+            return None
+        if not (path := self.source.file("model.safetensors")):
+            return None
+        try:
+            with safe_open(str(path), "numpy") as file:
+                names = file.keys()
+        except (SafetensorError, OSError):
+            return None  # loading the weights will say what is wrong
+        return path if any(name.startswith(AGENTJEV_BACKBONE) for name in names) else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -79,6 +107,12 @@ class Model:
         on_gpu = self.device.type == "cuda"
         return getattr(torch, default_dtype(on_gpu=on_gpu) if name == "auto" else name)
 
+    @property
+    def exact_attention(self) -> str | None:
+        """The default attention may drop a soft cap, which the plain mode must apply."""
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        return "eager" if capped else None
+
     @cached_property
     def engine(self) -> "Engine":
         """The engine, over this model as a causal language model."""
@@ -102,6 +136,11 @@ class Model:
         """Refuse any other kind of model, without loading weights."""
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+        if self.agentjev_weights:
+            raise UsageError(
+                f"{self.options.model} is an AgentJev checkpoint: it has no output layer, so it "
+                "cannot give log-probabilities; use it with decide"
+            )
         config = self.config
         names = config.architectures or []
         known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
@@ -131,13 +170,11 @@ class Model:
         from transformers import AutoModelForCausalLM
 
         self.check_causal()
-        # The default attention may drop a soft cap, which the plain mode must apply.
-        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self.loading("weights"):
             module, report = AutoModelForCausalLM.from_pretrained(
                 self.source.name,
                 dtype=self.dtype,
-                attn_implementation="eager" if capped else None,
+                attn_implementation=self.exact_attention,
                 output_loading_info=True,
                 **self._hub_options,
             )

@@ -1,0 +1,1 @@
+"""Networks beyond a causal language model, and the checkpoints that hold them."""

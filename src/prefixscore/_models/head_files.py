@@ -1,0 +1,94 @@
+"""A candidate-set head on disk: safetensors and JSON, so that nothing is ever unpickled."""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from prefixscore._errors import UsageError, first_line
+
+FORMAT_VERSION = 1
+DESCRIPTION, WEIGHTS = "head.json", "head.safetensors"
+QUESTION_TYPES = ("boolean", "choice", "score")
+
+
+@dataclass(frozen=True)
+class HeadFiles:
+    weights: Path
+    temperatures: Mapping[str, float] = field(hash=False)
+    weights_sha256: str | None = None
+    """None for the head inside a checkpoint, which the model's own revision covers."""
+    backbone: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The identity of the model that it was fitted on."""
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the head's results."""
+        content = json.dumps([self.weights_sha256, self.temperatures], sort_keys=True)
+        return f"sha256:{hashlib.sha256(content.encode()).hexdigest()}"
+
+    def check_fitted_on(self, identity: Mapping[str, Any]) -> None:
+        # Names are left out, so that a folder may be moved.
+        if any(self.backbone.get(key) != identity[key] for key in ("revision", "adapter_revision")):
+            raise UsageError(
+                f"the head in {self.weights.parent} was fitted on {_describe(self.backbone)}, "
+                f"and means nothing over {_describe(identity)}; fit one for this model"
+            )
+
+
+def read_head_folder(folder: str) -> HeadFiles:
+    path = Path(folder, DESCRIPTION)
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format_version"]) == FORMAT_VERSION:
+            temperatures = parse_temperatures(stored["temperatures"])
+            digest, backbone = str(stored["weights_sha256"]), dict(stored["backbone"])
+            return HeadFiles(Path(folder, WEIGHTS), temperatures, digest, backbone)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {path}: {error.strerror}. A head is a folder that `prefixscore fit` wrote"
+        ) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged, or is not a head's: {first_line(error)}") from error
+    raise UsageError(f"{path} has format version {version}; a newer prefixscore wrote it")
+
+
+def head_folder_files(
+    weights: bytes,
+    temperatures: Mapping[str, float],
+    backbone: Mapping[str, Any],
+    report: Mapping[str, Any],
+) -> dict[str, bytes]:
+    """The files of a head's folder, by name, in the order to write them."""
+    description = {
+        "format_version": FORMAT_VERSION,
+        "backbone": backbone,
+        "temperatures": temperatures,
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+        "report": report,
+    }
+    return {WEIGHTS: weights, DESCRIPTION: json.dumps(description, indent=1).encode()}
+
+
+def parse_temperatures(stored: Any) -> dict[str, float]:
+    """Each question type's temperature, given bare or as `{"temperature": t}`; 1 if absent."""
+    temperatures = {}
+    for kind in QUESTION_TYPES:
+        value = dict(stored).get(kind, 1.0)
+        value = value.get("temperature") if isinstance(value, dict) else value
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"the temperature of {kind} is {value!r}, not a positive number")
+        temperatures[kind] = float(value)
+    return temperatures
+
+
+def _describe(identity: Mapping[str, Any]) -> str:
+    text = f"{identity.get('model')} ({identity.get('revision')!s:.19})"
+    if identity.get("adapter"):
+        text += (
+            f" with the adapter {identity['adapter']} ({identity.get('adapter_revision')!s:.19})"
+        )
+    return text

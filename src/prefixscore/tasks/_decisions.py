@@ -1,0 +1,93 @@
+"""Answering encoded decisions, many in one forest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from prefixscore._engine.paths import Tokens
+from prefixscore._errors import RowError
+from prefixscore._model import Model
+from prefixscore._models.agentjev import hidden_state_engine
+from prefixscore._models.head_files import HeadFiles
+from prefixscore.tasks._questions import Answer, Question
+from prefixscore.tasks._scores import ScoreRequest, score_requests
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from prefixscore._models.candidate_head import CandidateHead
+
+Distribution = list[float]
+NOT_FINITE = "non-finite score: the model gave NaN or infinity; try --dtype float32"
+
+
+@dataclass(frozen=True, slots=True)
+class DecideRequest:
+    """One state's checked questions, with each question's token paths."""
+
+    questions: list[Question]
+    paths: list[list[Tokens]]
+    head: HeadFiles | None = None
+    prompts: Sequence[ScoreRequest] = ()
+    """Without a head: the same paths, as one scoring request a question."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(path) for paths in self.paths for path in paths)
+
+
+def decide_requests(
+    model: Model, requests: Sequence[DecideRequest]
+) -> list[list[Answer] | RowError]:
+    """Answer the requests together. One that fails gives its error as a value."""
+    found = {}
+    for head in dict.fromkeys(request.head for request in requests):
+        alike = [request for request in requests if request.head == head]
+        found[head] = iter(
+            _with_head(model, head, alike)
+            if head
+            else zero_shot_distributions(model, [p for request in alike for p in request.prompts])
+        )
+    return [_answers(r, list(islice(found[r.head], len(r.questions)))) for r in requests]
+
+
+def zero_shot_distributions(model: Model, prompts: Sequence[ScoreRequest]) -> list[Distribution]:
+    """A question that the model fails on gets NaN."""
+    return [
+        [np.nan] if isinstance(scores, RowError) else [s.probability or 0.0 for s in scores]
+        for scores in (score_requests(model, prompts) if prompts else ())
+    ]
+
+
+def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequence["Tensor"]:
+    """For each question of each request: [candidates, hidden]."""
+    sets = [paths for request in requests for paths in request.paths]
+    vectors = hidden_state_engine(model).last_hidden([path for paths in sets for path in paths])
+    return vectors.split([len(paths) for paths in sets])
+
+
+def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
+    from prefixscore._models.candidate_head import load_head
+
+    width = hidden_state_engine(model).backbone.config.hidden_size
+    return model.keep(files, lambda: load_head(files, width).to(model.device))
+
+
+def _with_head(
+    model: Model, files: HeadFiles, requests: Sequence[DecideRequest]
+) -> list[Distribution]:
+    logits = loaded_head(model, files).infer(candidate_vectors(model, requests))
+    kinds = [question.type for request in requests for question in request.questions]
+    return [
+        (row.double() / files.temperatures.get(kind, 1.0)).softmax(0).tolist()
+        for row, kind in zip(logits, kinds, strict=True)
+    ]
+
+
+def _answers(request: DecideRequest, distributions: list[Distribution]) -> list[Answer] | RowError:
+    if not np.isfinite(np.concatenate(distributions)).all():
+        return RowError(NOT_FINITE)
+    return list(map(Question.answer, request.questions, distributions))

@@ -1,0 +1,193 @@
+"""Typed questions: checking them as users write them, and shaping their answers."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from prefixscore._errors import RowError, first_line
+
+Answer = dict[str, Any]
+
+_MOST_OPTIONS, _MOST_LEVELS = 255, 10
+_GOLD_SUM_TOLERANCE = 0.02  # probabilities are often written to two places
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    type: str
+    text: str
+    keys: list[str]
+    descriptions: list[str]
+    gold: object = None
+    """As it was written; only `gold_distribution` reads it."""
+
+    def answer(self, probabilities: Sequence[float]) -> Answer:
+        distribution = dict(zip(self.keys, probabilities, strict=True))
+        answer = {"id": self.id, "type": self.type, "distribution": distribution}
+        best, second, *_ = sorted(range(len(self.keys)), key=lambda index: -probabilities[index])
+        if self.type == "boolean":
+            return answer | {"probability": probabilities[0], "value": probabilities[0] >= 0.5}
+        if self.type == "score":
+            expected = sum(level * share for level, share in enumerate(probabilities))
+            return answer | {"score": expected, "level": best, "legend": self.descriptions}
+        return answer | {
+            "value": self.keys[best],
+            "description": self.descriptions[best],
+            "top_probability": probabilities[best],
+            "margin": probabilities[best] - probabilities[second],
+        }
+
+    def gold_distribution(self) -> list[float]:
+        with _blaming("bad gold", self.id):
+            if self.gold is None:
+                raise ValueError("it has no gold")
+            given = self.gold if isinstance(self.gold, Mapping) else None
+            shares = [0.0] * len(self.keys)
+            for key, share in [(self.gold, 1)] if given is None else given.items():
+                if not isinstance(share, Real) or not 0 <= float(share) <= 1:
+                    raise ValueError(f"the probability of {key!r:.60} is {share!r:.60}, not 0 to 1")
+                shares[self._index_of(key)] += float(share)
+            if not math.isclose(total := sum(shares), 1, abs_tol=_GOLD_SUM_TOLERANCE):
+                raise ValueError(f"its probabilities add up to {total:.3g}, not 1")
+        return [share / total for share in shares]
+
+    def _index_of(self, label: object) -> int:
+        text = _as_key(int(label) if isinstance(label, float) and label.is_integer() else label)
+        if self.type == "boolean" and text.lower() in self.keys:
+            text = text.lower()
+        for names in (self.keys, self.descriptions):
+            if text in names:
+                return names.index(text)
+        raise ValueError(f"{label!r:.60} is not one of its keys: {', '.join(self.keys):.80}")
+
+
+def parse_state(state: object) -> str:
+    try:
+        return _render(state, "the state")
+    except ValueError as error:
+        raise RowError(f"bad state: {error}") from None
+
+
+def parse_questions(questions: object) -> list[Question]:
+    """Check a list of questions, given as values or as JSON text."""
+    if isinstance(questions, str):
+        questions = parse_json(questions, "bad questions") if questions.strip() else None
+    questions = _as_python(questions)
+    if questions is not None and not isinstance(questions, list | tuple):
+        raise RowError(f"bad questions: expected a list, not {_kind(questions)}")
+    if not questions:
+        raise RowError("no questions")
+    parsed = [_parse_question(fields, index) for index, fields in enumerate(questions)]
+    if (twice := _repeated([question.id for question in parsed])) is not None:
+        raise RowError(f"bad question: question {twice!r:.60}: its id is used twice")
+    return parsed
+
+
+def parse_json(text: str, cause: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"{cause}: not valid JSON ({first_line(error)})") from None
+
+
+def _parse_question(fields: object, index: int) -> Question:
+    with _blaming("bad question", str(index)):
+        if not isinstance(fields, Mapping):
+            raise ValueError(f"expected an object, not {_kind(fields)}")
+        fields = {name: _as_python(value) for name, value in fields.items() if value is not None}
+        name = fields.get("id", index)
+        if isinstance(name, bool) or not isinstance(name, str | Integral) or not str(name).strip():
+            raise ValueError(f"its id is {_kind(name)}, but must be non-blank text")
+        name = _encodable(str(name), "its id")
+    with _blaming("bad question", name):
+        kind = fields.get("type", "choice")
+        candidates = _candidates(kind, fields)
+        text = _render(fields.get("question", fields.get("instructions")), "'question'")
+        descriptions = [_render(value, f"the description of {k!r:.60}") for k, value in candidates]
+        keys = [_encodable(key, "a key") for key, _ in candidates]
+        for what, values in (("key", keys), ("description", descriptions)):
+            if (twice := _repeated(values)) is not None:
+                raise ValueError(f"the {what} {twice!r:.60} is used twice")
+    return Question(name, kind, text, keys, descriptions, fields.get("gold"))
+
+
+def _candidates(kind: object, fields: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """Each candidate's key and description."""
+    if kind == "boolean":
+        criteria = fields.get("criteria", {})
+        if not isinstance(criteria, Mapping) or set(map(_as_key, criteria)) - {"true", "false"}:
+            raise ValueError("'criteria' must be an object with the keys 'true' and 'false'")
+        given = {_as_key(key): value for key, value in criteria.items() if value is not None}
+        return [(key, given.get(key, key.upper())) for key in ("true", "false")]
+    if kind not in ("choice", "score"):
+        raise ValueError(f"its type is {kind!r:.60}, but must be boolean, choice or score")
+    name, most = ("options", _MOST_OPTIONS) if kind == "choice" else ("levels", _MOST_LEVELS)
+    listed = fields.get(name)
+    if isinstance(listed, list | tuple):
+        listed = dict(enumerate(listed))
+    elif kind == "score" or not isinstance(listed, Mapping):
+        wanted = "a list" if kind == "score" else "a list or an object"
+        raise ValueError(f"{name!r} is {_kind(listed)}, but a {kind} needs {wanted}")
+    if not 2 <= len(listed) <= most:
+        raise ValueError(f"a {kind} needs 2 to {most} {name}, not {len(listed)}")
+    return [(_as_key(key), value) for key, value in listed.items()]
+
+
+def _render(value: object, what: str) -> str:
+    """Text as it is; an object or array as canonical JSON."""
+    value = _as_python(value)
+    if isinstance(value, dict | list | tuple):
+        try:
+            value = json.dumps(
+                value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, default=_as_json
+            )
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"{what} cannot be written as JSON: {first_line(error)}") from None
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError(f"{what} is {_kind(value)}, but must be text, an object or an array")
+    return _encodable(value, what)
+
+
+def _encodable(text: str, what: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} holds half of a surrogate pair") from None
+    return text
+
+
+@contextmanager
+def _blaming(cause: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RowError(f"{cause}: question {name!r:.60}: {error}") from None
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # dates and decimals
+
+
+def _as_key(key: object) -> str:
+    return str(key).lower() if isinstance(key, bool) else str(key)
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, str):
+        return "text" if value.strip() else "blank"
+    kinds = {type(None): "missing", bool: "a boolean", dict: "an object", list: "an array"}
+    return kinds.get(type(value), "a number" if isinstance(value, Real) else type(value).__name__)
+
+
+def _repeated(values: Sequence[str]) -> str | None:
+    return next((value for value, count in Counter(values).items() if count > 1), None)

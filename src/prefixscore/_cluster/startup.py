@@ -22,7 +22,7 @@ QUIET_ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def connected() -> Iterator[bool]:
+def connected(metrics_port: int | None = None) -> Iterator[bool]:
     """A Ray connection for the block. Yields whether the cluster is private, and ends with it."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
@@ -40,7 +40,7 @@ def connected() -> Iterator[bool]:
 
     try:
         with _keeping_sigterm_handler():
-            _start_private() if private else _join(address)
+            _start_private(metrics_port) if private else _join(address)
         yield private
     finally:
         started = _descendants() if private else []
@@ -50,7 +50,7 @@ def connected() -> Iterator[bool]:
                 process.kill()
 
 
-def _start_private() -> None:
+def _start_private(metrics_port: int | None) -> None:
     import ray
     from ray._private.node import Node
 
@@ -62,6 +62,7 @@ def _start_private() -> None:
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.CRITICAL,
+            _metrics_export_port=metrics_port,
         )
 
 

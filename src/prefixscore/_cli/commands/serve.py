@@ -1,0 +1,84 @@
+import ipaddress
+import json
+import logging
+import shlex
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from prefixscore._cli.display import print_lines
+from prefixscore._cli.flags import with_flags
+from prefixscore._errors import UsageError
+from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeOptions
+from prefixscore._model import ModelOptions
+
+_SCORE_EXAMPLE = {"prompt": "The capital of Italy is", "candidates": [" Rome", " Paris"]}
+_DECISION_EXAMPLE = {
+    "state": "The parcel is nine days late.",
+    "questions": [{"type": "boolean", "question": "Is the parcel late?"}],
+}
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(with_flags(serve))
+
+
+def serve(
+    models: list[ModelOptions],
+    options: ServeOptions,
+    limits: Limits,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Where Prometheus can scrape.")
+    ] = None,
+) -> None:
+    """Answer over HTTP. --model may be repeated: the first is the default."""
+    from prefixscore._cluster.startup import connected
+    from prefixscore._http.models import check_first_model
+
+    endpoint = Endpoint(models, options, limits)
+    address, port = _free_address(host, port)
+    if metrics_port:
+        _free_address("127.0.0.1", metrics_port)
+    can_score = check_first_model(endpoint)
+    if not endpoint.api_key and not ipaddress.ip_address(address).is_loopback:
+        print(f"Anyone who can reach {host} may call: set {API_KEY_VARIABLE}.", file=sys.stderr)
+
+    print(f"Starting Ray and loading {models[0].model}", file=sys.stderr)
+    with suppress(KeyboardInterrupt), connected(metrics_port=metrics_port) as private:
+        from prefixscore._cluster.serving import serving
+
+        if metrics_port and not private:
+            raise UsageError("--metrics-port is for a private Ray; this cluster has its own")
+        logging.getLogger("ray.serve").disabled = True
+        with serving(endpoint, address, port, private=private):
+            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            lines = [("Ready", url), ("Try", _curl_line(url, endpoint, can_score=can_score))]
+            if metrics_port:
+                lines.append(("Metrics", f"http://127.0.0.1:{metrics_port}/metrics"))
+            print_lines(lines)
+            sys.stdout.flush()
+            while True:
+                time.sleep(60)
+
+
+def _free_address(host: str, port: int) -> tuple[str, int]:
+    """Fail now, since Serve would try a taken port again and again."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as probe:
+            return probe.getsockname()[:2]
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise UsageError(f"cannot listen on port {port} of {host}: {cause}") from error
+
+
+def _curl_line(url: str, endpoint: Endpoint, *, can_score: bool) -> str:
+    route, body = ("score", _SCORE_EXAMPLE) if can_score else ("evaluate", _DECISION_EXAMPLE)
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if endpoint.api_key else ""
+    return f"curl {shlex.quote(f'{url}/api/{route}')}{key} -d {shlex.quote(json.dumps(body))}"

@@ -1,0 +1,138 @@
+"""The HTTP application as a Ray Serve deployment."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import ray
+from pydantic import TypeAdapter
+from ray import serve
+from ray.serve import metrics
+from ray.serve.config import BackpressureConfig
+
+from prefixscore._batch.job import JobOptions
+from prefixscore._cluster.pool import plan_pool
+from prefixscore._engine.paths import Stats
+from prefixscore._errors import RunError, UsageError
+from prefixscore._http.app import build_app
+from prefixscore._http.metrics import Metrics
+from prefixscore._http.options import Endpoint, Limits, ServeOptions, api_key_from_environment
+from prefixscore._model import ModelOptions, quiet_libraries
+
+_APPLICATION = "prefixscore"
+# A replica with a full queue must still take requests, to answer /health and to send its 429s.
+_SPARE_REQUESTS = 64
+_HELD_BY_A_PROXY = 4096
+_LATENCY_SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+
+
+def build(arguments: Mapping[str, Any]) -> Any:
+    """The Serve application, from the flags of `prefixscore serve` with `_` in place of `-`."""
+    rest = dict(arguments)
+    names = rest.pop("model", [])
+    model, options, limits = (
+        {field.name: rest.pop(field.name) for field in fields(group) if field.name in rest}
+        for group in (ModelOptions, ServeOptions, Limits)
+    )
+    if rest:
+        raise UsageError(f"unknown application arguments: {', '.join(rest)}")
+    # On the command line of `serve run`, every value is text.
+    endpoint = Endpoint(
+        [
+            TypeAdapter(ModelOptions).validate_python(model | {"model": name})
+            for name in ([names] if isinstance(names, str) else names)
+        ],
+        TypeAdapter(ServeOptions).validate_python(options),
+        TypeAdapter(Limits).validate_python(limits),
+    )
+    return _deployment(endpoint).bind(endpoint)
+
+
+@contextmanager
+def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Iterator[None]:
+    """One replica, on a GPU if there is one, that is ready for the whole block."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    pool = plan_pool(nodes, endpoint.models[0].device, JobOptions(actors=1), can_grow=not private)
+    deployment = _deployment(endpoint).options(
+        ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
+        max_constructor_retry_count=1,
+    )
+    if not private and serve.status().proxies:
+        raise UsageError("this cluster already runs Ray Serve; add to it with `serve deploy`")
+    try:
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": host, "port": port},
+            logging_config={"enable_access_log": False},
+        )
+        try:
+            serve.run(deployment.bind(endpoint), name=_APPLICATION)
+        except RuntimeError as error:
+            raise _explain(error) from error
+        yield
+    finally:
+        serve.shutdown()  # lets the requests in flight finish
+
+
+@serve.ingress()
+class Replica:
+    """Holds a `Scorer` for each model. A separate deployment for them would add a hop."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        import torch
+
+        quiet_libraries()
+        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+        torch.set_num_threads(max(1, int(cpus)))  # an inherited OMP_NUM_THREADS=1 would win
+        endpoint = replace(endpoint, api_key=endpoint.api_key or api_key_from_environment())
+        self._built = build_app(endpoint, _PrometheusMetrics())
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._built
+
+
+class _PrometheusMetrics(Metrics):
+    def __init__(self) -> None:
+        self._calls = metrics.Counter("prefixscore_requests", "Calls.", ("path", "status"))
+        self._latency = metrics.Histogram(
+            "prefixscore_latency_seconds", "Time to answer.", _LATENCY_SECONDS, ("path",)
+        )
+        self._batch_size = metrics.Histogram(
+            "prefixscore_batch_size", "Rows run together.", [2**n for n in range(9)], ("model",)
+        )
+        self._tokens = {
+            name: metrics.Counter(f"prefixscore_{name}", name.replace("_", " "), ("model",))
+            for name in asdict(Stats())
+        }
+
+    def call_ended(self, route: str, status: int, seconds: float) -> None:
+        self._calls.inc(tags={"path": route, "status": str(status)})
+        self._latency.observe(seconds, {"path": route})
+
+    def batch_ended(self, model: str, rows: int, tokens: Stats) -> None:
+        self._batch_size.observe(rows, {"model": model})
+        for name, count in asdict(tokens).items():
+            if count:  # Ray refuses to add zero
+                self._tokens[name].inc(count, {"model": model})
+
+
+def _deployment(endpoint: Endpoint) -> Any:
+    return serve.deployment(
+        name="Scorer",
+        max_ongoing_requests=endpoint.limits.max_queue + _SPARE_REQUESTS,
+        max_queued_requests=_HELD_BY_A_PROXY,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.2,
+        logging_config={"enable_access_log": False},
+    )(Replica)
+
+
+def _explain(error: RuntimeError) -> Exception:
+    """Serve hands on a replica's failure as the text of its traceback."""
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
+    if ours := re.findall(r"^prefixscore\._errors\.UsageError: (.*)", text, re.MULTILINE):
+        return UsageError(ours[-1])
+    return RunError(f"the server did not start: {text.splitlines()[-1]}")

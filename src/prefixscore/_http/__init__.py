@@ -1,0 +1,1 @@
+"""The HTTP application. It knows nothing of Ray, and `options` imports no FastAPI either."""

@@ -1,0 +1,113 @@
+"""Gathers the rows that wait for a model into batches, and runs them off the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import astuple, dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from prefixscore._engine.paths import Stats, Tokens, common_prefix
+from prefixscore._model import Model
+
+_log = logging.getLogger(__name__)
+_PASSES_PER_BATCH = 2  # more would share little more, and make everyone wait for the slowest
+
+Run = Callable[[Model, Sequence[Any]], Sequence[Any]]
+"""Answers many requests together, with a request's error as its value."""
+
+
+@dataclass(eq=False)
+class Job:
+    """One tokenised row. Jobs with equal `run` can share a forest."""
+
+    run: Run
+    request: Any
+    paths: Sequence[Tokens]
+    cost: int = field(init=False)
+    """Its tokens, with each shared prefix counted once."""
+
+    def __post_init__(self) -> None:
+        ordered = sorted(self.paths, key=lambda tokens: tokens.tobytes())
+        self.cost = self.path_tokens - sum(common_prefix(*pair) for pair in pairwise(ordered))
+
+    @property
+    def path_tokens(self) -> int:
+        return sum(map(len, self.paths))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any
+    """The answer, or the exception that took its place."""
+    tokens: Stats
+    """The job's own path tokens, and its share by cost of what its batch computed and reused."""
+
+
+class Batcher:
+    """Never waits for company: a batch is what arrived while the last one ran."""
+
+    def __init__(
+        self, model: Model, thread: Executor, report: Callable[[int, Stats], None]
+    ) -> None:
+        self.model, self._thread, self._report = model, thread, report
+        shared = model.running.shared if model.running else None
+        self._budget = shared.budget * _PASSES_PER_BATCH if shared else 0
+        self._waiting: dict[Job, asyncio.Future[Outcome]] = {}
+        self._worker: asyncio.Task[None] | None = None
+
+    async def submit(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Cancelling this drops whichever of the jobs have not started."""
+        futures = {job: asyncio.get_running_loop().create_future() for job in jobs}
+        self._waiting |= futures
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        try:
+            return await asyncio.gather(*futures.values())
+        finally:
+            for job in jobs:
+                self._waiting.pop(job, None)
+
+    async def _work(self) -> None:
+        while self._waiting:
+            batch = {job: self._waiting.pop(job) for job in self._next_batch()}
+            outcomes = await asyncio.wrap_future(self._thread.submit(self._run, list(batch)))
+            for future, outcome in zip(batch.values(), outcomes, strict=True):
+                if not future.done():
+                    future.set_result(outcome)
+
+    def _next_batch(self) -> list[Job]:
+        """The oldest job whatever it costs, and the next ones of its kind while they fit."""
+        oldest, *others = self._waiting
+        batch, cost = [oldest], oldest.cost
+        for job in others:
+            if job.run == oldest.run:
+                shared = max(common_prefix(job.paths[0], taken.paths[0]) for taken in batch[-16:])
+                cost += max(job.cost - shared, len(job.paths))
+                if cost > self._budget:
+                    break
+                batch.append(job)
+        return batch
+
+    def _run(self, batch: list[Job]) -> list[Outcome]:
+        before = astuple(self.model.stats)
+        try:
+            values = batch[0].run(self.model, [job.request for job in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                return [Outcome(error, Stats())]
+            _log.exception("A batch failed, so its %d rows run one by one", len(batch))
+            return [outcome for job in batch for outcome in self._run([job])]
+        spent = Stats(*(n - was for n, was in zip(astuple(self.model.stats), before, strict=True)))
+        self._report(len(batch), spent)
+        total = sum(job.cost for job in batch)
+        return [
+            Outcome(value, _share(job, spent, job.cost / total))
+            for job, value in zip(batch, values, strict=True)
+        ]
+
+
+def _share(job: Job, spent: Stats, fraction: float) -> Stats:
+    computed, cached = spent.computed_tokens * fraction, spent.cached_tokens * fraction
+    return Stats(job.path_tokens, round(computed), round(cached))

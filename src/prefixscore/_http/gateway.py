@@ -1,0 +1,108 @@
+"""The way in for every request: guard it, queue it, and record how it ended."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+from typing import Any
+
+from fastapi import HTTPException, Request
+from fastapi.responses import JSONResponse
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from prefixscore._errors import first_line
+from prefixscore._http import guards
+from prefixscore._http.metrics import Metrics
+from prefixscore._http.options import Endpoint
+from prefixscore._http.traces import Call, Traces
+
+_log = logging.getLogger(__name__)
+_KEYLESS_ROUTES = ("/", "/health")
+
+
+def error_response(error: AnyHTTPException) -> JSONResponse:
+    return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+
+
+class Gateway:
+    """ASGI middleware. A POST to one of `model_routes` is a call on a model."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        endpoint: Endpoint,
+        model_routes: Collection[str],
+        traces: Traces | None,
+        metrics: Metrics,
+    ) -> None:
+        self._app, self._model_routes = app, model_routes
+        self._limits, self._key = endpoint.limits, endpoint.api_key
+        self._traces, self._metrics = traces, metrics
+        self._unanswered = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        route = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        try:
+            if route not in _KEYLESS_ROUTES:
+                guards.check_key(request, self._key)
+        except HTTPException as error:
+            return await error_response(error)(scope, receive, send)
+        if request.method == "POST" and route in self._model_routes:
+            return await self._record(Call(route), request, send)
+        return await self._app(scope, receive, send)
+
+    async def _record(self, call: Call, request: Request, send: Send) -> None:
+        async def send_and_keep(message: Message) -> None:
+            call.status = message.get("status", call.status)
+            call.reply += message.get("body", b"")
+            await send(message)
+
+        began = time.perf_counter()
+        refusal = None
+        try:
+            try:
+                await self._admit(call, request, send_and_keep)
+            except HTTPException as error:
+                refusal = error
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                _log.exception("A call to %s failed", call.route)
+                refusal = HTTPException(500, f"{type(error).__name__}: {first_line(error)}")
+            if refusal:
+                await error_response(refusal)(request.scope, request.receive, send_and_keep)
+        finally:  # Serve cancels a request whose client has gone
+            call.seconds = time.perf_counter() - began
+            self._metrics.call_ended(call.route, call.status, call.seconds)
+            if self._traces:
+                self._traces.add(call)
+
+    async def _admit(self, call: Call, request: Request, send: Send) -> None:
+        body = await guards.read_body(request, self._limits)
+        if self._unanswered >= self._limits.max_queue:
+            message = f"the queue is full: {self._unanswered} requests are waiting (--max-queue)"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._unanswered += 1
+        try:
+            call.body = await asyncio.to_thread(guards.parse_body, body, self._limits)
+            await self._app(*_replayed(request, body), send)
+        finally:
+            self._unanswered -= 1
+
+
+def _replayed(request: Request, body: bytes) -> tuple[Scope, Receive]:
+    """The request again, for the routes to read: as JSON, whatever the client called it."""
+    scope: dict[str, Any] = dict(request.scope)
+    MutableHeaders(scope=scope)["content-type"] = "application/json"
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await request.receive()
+
+    return scope, receive

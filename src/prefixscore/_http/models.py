@@ -1,0 +1,115 @@
+"""The served models: each is a `Scorer` with a thread of its own, loaded on first use."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, astuple
+from functools import partial
+from typing import Any
+
+from fastapi import HTTPException
+
+from prefixscore._engine.paths import Stats
+from prefixscore._errors import RowError, first_line
+from prefixscore._http.batcher import Batcher, Job
+from prefixscore._http.metrics import Metrics
+from prefixscore._http.options import Endpoint
+from prefixscore._model import Model, ModelOptions
+from prefixscore._scorer import Scorer
+from prefixscore.tasks._decide import DecideTask
+
+DEFAULT_ALIAS = "jev-latest"
+_LOADING = threading.Lock()  # transformers changes global state while it loads
+
+
+class ServedModel:
+    def __init__(self, options: ModelOptions, head: str | None, metrics: Metrics) -> None:
+        self.name = options.model
+        self.decider = DecideTask(head=head)
+        self.scorer: Scorer | None = None
+        self._options, self._metrics = options, metrics
+        self._thread = ThreadPoolExecutor(1, "prefixscore-model")
+        self._loading: Future[Batcher] | None = None
+        self._failure: str | None = None
+
+    def load(self) -> Future[Batcher]:
+        """Callers share one attempt. After a failure, the next call tries again."""
+        if self._loading is None or (self._loading.done() and self._loading.exception()):
+            self._loading = self._thread.submit(self._load)
+        return self._loading
+
+    async def answer(self, prepare: Callable[[Model], list[Job]]) -> tuple[list[Any], Stats]:
+        """Tokenise beside the model, then wait for it. Gives each job's answer, and the usage."""
+        try:
+            batcher = await asyncio.shield(asyncio.wrap_future(self.load()))
+        except Exception as error:
+            message = f"the model {self.name!r} failed to load: {first_line(error)}"
+            raise HTTPException(503, message) from None
+        outcomes = await batcher.submit(await asyncio.to_thread(prepare, batcher.model))
+        for outcome in outcomes:
+            if isinstance(outcome.value, Exception):
+                raise outcome.value
+        usage = map(sum, zip(*(astuple(outcome.tokens) for outcome in outcomes), strict=True))
+        return [outcome.value for outcome in outcomes], Stats(*usage)
+
+    def describe(self) -> dict[str, Any]:
+        if self.scorer is None:
+            status = "failed" if self._failure else "loading" if self._loading else "not loaded"
+            return {"name": self.name, "status": status, "error": self._failure}
+        model = self.scorer._model
+        return {
+            "name": self.name,
+            "status": "ready",
+            "scores": not model.agentjev_weights,
+            "head": self.decider._head_for(model) is not None,
+            "context": model.running.backbone.context if model.running else None,
+            "mode": self.scorer.mode,
+            "device": str(model.device),
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "totals": asdict(self.scorer.stats),
+        }
+
+    def _load(self) -> Batcher:
+        self._failure = None
+        try:
+            with _LOADING:
+                scorer = Scorer(task=self.decider, **asdict(self._options))
+        except Exception as error:
+            self._failure = first_line(error)
+            raise
+        _warm_up(scorer)
+        self.scorer = scorer
+        return Batcher(scorer._model, self._thread, partial(self._metrics.batch_ended, self.name))
+
+
+class Catalog:
+    """Loads the first model at once, or raises `UsageError`."""
+
+    def __init__(self, endpoint: Endpoint, metrics: Metrics) -> None:
+        first, *others = endpoint.models
+        self.models = [ServedModel(first, endpoint.options.head, metrics)]
+        self.models += [ServedModel(options, None, metrics) for options in others]
+        self.models[0].load().result()
+
+    def find(self, name: str | None) -> ServedModel:
+        for served in self.models:
+            if served.name == name:
+                return served
+        if not name or name == DEFAULT_ALIAS:
+            return self.models[0]
+        known = ", ".join(repr(served.name) for served in self.models)
+        raise HTTPException(404, f"model: {name!r:.200} is not served; these are: {known}")
+
+
+def check_first_model(endpoint: Endpoint) -> bool:
+    """Raise `UsageError` before Ray starts if it will not do. Says whether it can score."""
+    model = Model(endpoint.models[0])
+    DecideTask(head=endpoint.options.head)._check(model)
+    return not model.agentjev_weights
+
+
+def _warm_up(scorer: Scorer) -> None:
+    with suppress(RowError):  # a model that fails on this may still answer others
+        scorer.decide("Warm.", [{"type": "boolean", "question": "Ready?"}])

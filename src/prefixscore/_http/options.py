@@ -1,0 +1,61 @@
+"""What an endpoint serves, and within which limits."""
+
+import os
+from dataclasses import dataclass, field, replace
+
+from prefixscore._errors import UsageError
+from prefixscore._model import ModelOptions
+from prefixscore._options import check_options, option
+
+API_KEY_VARIABLE = "PREFIXSCORE_API_KEY"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_mb: float = option(8, minimum=0.001, help="The largest request body, in MiB.")
+    max_candidates: int = option(16384, minimum=1, help="Candidates or options in one request.")
+    max_path_chars: int = option(
+        1 << 25, minimum=1, help="Characters in one request, its prompt counted once a candidate."
+    )
+    max_json_depth: int = option(64, minimum=1, help="Levels of nesting in a request body.")
+    max_queue: int = option(256, minimum=1, help="Unanswered requests that a replica takes on.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @property
+    def body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    head: str | None = option(None, help="A head from `prefixscore fit`, for the first model.")
+    trace: bool = option(False, help="Keep the latest calls, at /api/backend-traces.")
+    max_traces: int = option(100, minimum=1, help="How many calls --trace keeps.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def api_key_from_environment() -> str | None:
+    return os.environ.get(API_KEY_VARIABLE, "").strip() or None
+
+
+@dataclass
+class Endpoint:
+    models: list[ModelOptions]
+    """The first is the default."""
+    options: ServeOptions = field(default_factory=ServeOptions)
+    limits: Limits = field(default_factory=Limits)
+    api_key: str | None = field(default_factory=api_key_from_environment, repr=False)
+
+    def __post_init__(self) -> None:
+        names = [model.model for model in self.models]
+        if not names:
+            raise UsageError("there is no model to serve")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"--model {repeated[0]} is given twice")
+        # A revision or an adapter belongs to one model, as a head does.
+        first, *others = self.models
+        self.models = [first, *(replace(m, revision=None, adapter=None) for m in others)]

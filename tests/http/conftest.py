@@ -1,0 +1,26 @@
+import pytest
+from fastapi.testclient import TestClient
+
+from prefixscore._http.app import build_app
+from prefixscore._http.options import Endpoint, Limits, ServeOptions
+from prefixscore._model import ModelOptions
+from tests.support import CASES
+
+
+@pytest.fixture(scope="session")
+def make_app(tiny_model):
+    """Builds the application, without Ray. Its model is the tiny one unless others are given."""
+
+    def make(*models, api_key=None, metrics=None, options=None, **limits):
+        served = [ModelOptions(str(model)) for model in models or [tiny_model]]
+        options = options or ServeOptions(trace=True)
+        return build_app(Endpoint(served, options, Limits(**limits), api_key), metrics)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def client(make_app, tiny_model):
+    """Serves the tiny model and, on first use, an AgentJev checkpoint."""
+    with TestClient(make_app(tiny_model, CASES / "decision_tiny")) as client:
+        yield client

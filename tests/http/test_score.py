@@ -1,0 +1,103 @@
+import shutil
+
+import pytest
+from fastapi.testclient import TestClient
+
+from prefixscore import UsageError
+from tests.support import near
+
+ROW = {"prompt": "The parcel is", "candidates": [" late", " about billing", " a refund"]}
+
+
+def test_the_reply_has_localais_fields_and_the_scorers_numbers(client, scorer, tiny_model):
+    reply = client.post("/api/score", json=ROW).json()
+    expected = scorer.score(**ROW)
+
+    assert (reply["model"], reply["best"], reply["warnings"]) == (tiny_model, expected.best, [])
+    assert reply["candidates"] == [
+        {
+            "log_prob": near(score.log_prob),
+            "num_tokens": score.num_tokens,
+            "probability": near(score.probability),
+            "is_greedy": score.is_greedy,
+        }
+        for score in expected
+    ]
+    assert 0 < reply["usage"]["computed_tokens"] < reply["usage"]["path_tokens"]
+
+
+def test_optional_fields_come_on_request_and_leave_best_alone(client):
+    plain = client.post("/api/score", json=ROW).json()
+    extras = {"include_token_logprobs": True, "length_normalize": True}
+    full = client.post("/api/score", json=ROW | extras).json()
+
+    assert full["best"] == plain["best"]
+    for text, scored in zip(ROW["candidates"], full["candidates"], strict=True):
+        assert "".join(token["token"] for token in scored["tokens"]) == text
+        assert sum(token["log_prob"] for token in scored["tokens"]) == near(scored["log_prob"])
+        per_token = scored["log_prob"] / scored["num_tokens"]
+        assert scored["length_normalized_log_prob"] == near(per_token)
+
+
+def test_a_candidate_with_no_tokens_has_log_prob_zero_and_never_wins(client):
+    reply = client.post("/api/score", json=ROW | {"candidates": ["", " late"]}).json()
+    empty = {"log_prob": 0, "num_tokens": 0, "probability": 0, "is_greedy": None}
+    assert (reply["candidates"][0], reply["best"]) == (empty, 1)
+
+
+def test_top_k_leaves_the_other_candidates_null(client, scorer):
+    reply = client.post("/api/score", json=ROW | {"top_k": 1}).json()
+    full = scorer.score(**ROW)
+    assert [candidate["log_prob"] for candidate in reply["candidates"]] == [
+        near(score.log_prob) if index == full.best else None for index, score in enumerate(full)
+    ]
+
+
+def test_token_ids_are_scored_as_they_are(client, scorer):
+    row = {"prompt": [5, 6, 7], "candidates": [[8], [9, 10]]}
+    reply = client.post("/api/score", json=row).json()
+    found = [candidate["log_prob"] for candidate in reply["candidates"]]
+    assert found == near([score.log_prob for score in scorer.score(**row)])
+
+
+def test_a_later_request_takes_its_prompt_from_the_cache(client):
+    row = ROW | {"prompt": "Which team should answer the message? " * 10}
+    first, second = (client.post("/api/score", json=row).json()["usage"] for _ in range(2))
+    assert second["cached_tokens"] > first["cached_tokens"]
+    assert second["computed_tokens"] < first["computed_tokens"] / 2
+
+
+@pytest.mark.parametrize("name", [None, "", "jev-latest"])
+def test_the_first_model_is_the_default(client, tiny_model, name):
+    assert client.post("/api/score", json=ROW | {"model": name}).json()["model"] == tiny_model
+
+
+def test_an_unknown_model_is_404_and_the_served_ones_are_listed(client, tiny_model):
+    reply = client.post("/api/score", json=ROW | {"model": "other/model"})
+    assert reply.status_code == 404
+    assert tiny_model in reply.json()["error"]
+
+
+def test_a_failed_load_is_503_and_traced_and_tried_again(make_app, tiny_model, tmp_path):
+    later = str(tmp_path / "later")
+    with TestClient(make_app(tiny_model, later)) as client:
+
+        def status():
+            return client.get("/api/info").json()["models"][1]["status"]
+
+        assert status() == "not loaded"
+        reply = client.post("/api/score", json=ROW | {"model": later})
+        assert (reply.status_code, status()) == (503, "failed")
+        assert "no such folder" in reply.json()["error"]
+        [trace] = client.get("/api/backend-traces").json()
+        assert (trace["model"], trace["error"]) == (later, reply.json()["error"])
+        assert client.post("/api/score", json=ROW).status_code == 200
+
+        shutil.copytree(tiny_model, later)
+        assert client.post("/api/score", json=ROW | {"model": later}).json()["model"] == later
+        assert status() == "ready"
+
+
+def test_the_first_model_must_load(make_app, tmp_path):
+    with pytest.raises(UsageError, match="no such folder"):
+        make_app(tmp_path / "missing")

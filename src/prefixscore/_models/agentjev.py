@@ -1,4 +1,4 @@
-"""An AgentJev checkpoint: a backbone with no output layer, and a candidate-set head, in one file."""
+"""An AgentJev checkpoint: a backbone with no output layer and a candidate-set head, in a file."""
 
 import json
 from typing import TYPE_CHECKING, Any

@@ -41,7 +41,7 @@ class CandidateHead(nn.Module):
         )
 
     def forward(self, sets: Sequence[Tensor]) -> Tensor:
-        """Each question's [candidates, hidden] -> [questions, most candidates], padded with -inf."""
+        """Sets of [candidates, hidden] -> [sets, most candidates], padded with -inf."""
         device = self.proj_in.weight.device
         vectors = pad_sequence(list(sets), batch_first=True).to(device)
         counts = torch.tensor([len(candidates) for candidates in sets], device=device)

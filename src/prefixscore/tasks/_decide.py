@@ -48,6 +48,9 @@ class QuestionsTask(Task[Prepared]):
     gold_column: str | None = option(
         None, help="The right answer to a row's one question, or a map of question id to answer."
     )
+    list_options: bool = option(
+        False, help="Show the options in the zero-shot prompt. It misleads very small models."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,7 +135,7 @@ class DecideTask(QuestionsTask[DecideRequest]):
     def _encode(self, model: Model, state: str, questions: list[Question]) -> DecideRequest:
         if head := self._head_for(model):
             return DecideRequest(questions, head_paths(model, state, questions), head)
-        prompts = zero_shot_prompts(model, state, questions)
+        prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
         return DecideRequest(questions, [prompt.row.paths for prompt in prompts], None, prompts)
 
     def _run(self, model: Model, rows: Sequence[DecideRequest]) -> list[Result | RowError]:

@@ -20,7 +20,7 @@ _MESSAGE, _REPLY = "prefixscore-message", "prefixscore-reply"
 
 
 def zero_shot_prompts(
-    model: Model, state: str, questions: Sequence[Question]
+    model: Model, state: str, questions: Sequence[Question], *, list_options: bool
 ) -> list[ScoreRequest]:
     """For each question, a prompt whose candidates' probabilities are its distribution."""
     context = model.engine.backbone.context
@@ -29,7 +29,7 @@ def zero_shot_prompts(
     requests = []
     for question in questions:
         with _naming(question):
-            prompt, replies = _prompt_and_replies(model, state, question)
+            prompt, replies = _prompt_and_replies(model, state, question, list_options)
             requests.append(ScoreTask()._request(model, prompt, replies))
     return requests
 
@@ -53,17 +53,19 @@ def head_paths(model: Model, state: str, questions: Sequence[Question]) -> list[
     return paths
 
 
-def _prompt_and_replies(model: Model, state: str, question: Question) -> tuple[str, list[str]]:
+def _prompt_and_replies(
+    model: Model, state: str, question: Question, list_options: bool
+) -> tuple[str, list[str]]:
     # One line each, so that the end of the line ends the reply: "no" can lose to "no idea".
     lines = [text.replace("\r", "\\r").replace("\n", "\\n") for text in question.descriptions]
-    listed = sorted(lines) if question.type == "choice" else lines
-    options = "".join(f"\n- {line}" for line in listed)
-    message = f"{state}\n\nQuestion: {question.text}\nOptions:{options}"
+    message = f"{state}\n\nQuestion: {question.text}"
+    if list_options:
+        listed = sorted(lines) if question.type == "choice" else lines
+        message += "\nOptions:" + "".join(f"\n- {line}" for line in listed)
     if not model.tokenizer.hf.chat_template:
         return f"{message}\nAnswer:", [f" {line}\n" for line in lines]
     before, between, after = model.keep("chat turn", lambda: _chat_turn(model.tokenizer))
-    prompt = f"{before}{message}\nReply with one option, exactly as written.{between}"
-    return prompt, [line + after for line in lines]
+    return before + message + between, [line + after for line in lines]
 
 
 def _chat_turn(tokenizer: Tokenizer) -> tuple[str, str, str]:

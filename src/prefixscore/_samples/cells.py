@@ -1,0 +1,26 @@
+"""What the two kinds of sample have in common: cells of text, and the label that means none."""
+
+import math
+
+from prefixscore._errors import RowError
+
+IGNORED = -100
+"""The label of a position that the loss leaves out."""
+
+
+def is_absent(value: object) -> bool:
+    """Null, or what stands for it: a blank cell in CSV, NaN in pandas."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: object, name: str) -> str:
+    """A cell's text. JSON may hold an answer such as 42 as a number."""
+    if isinstance(value, str):
+        return value
+    if is_absent(value):
+        raise RowError(f"null {name}")
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise RowError(f"bad {name}: expected text, not {type(value).__name__}")
+    return str(value)

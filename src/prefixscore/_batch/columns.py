@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 from pyarrow import types
 
 from prefixscore.tasks._rows import JSON_TEXT, read_rows
 
-Kind = pa.DataType | None
+Kind: TypeAlias = pa.DataType | None
 """A column's type; None if its values have no single one, and are carried as JSON text."""
 
 

@@ -34,6 +34,10 @@ class PrefixCache:
         """(parent's slot, token) -> slot, oldest first."""
         self.taken = np.zeros(self.capacity, bool)
 
+    def clear(self) -> None:
+        self.slots.clear()
+        self.taken[:] = False
+
     @property
     def used_bytes(self) -> int:
         return len(self.slots) * self._bytes_per_token

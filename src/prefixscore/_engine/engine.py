@@ -50,6 +50,7 @@ class Engine:
                 budget = min(budget, self._longest_shared)
                 self.shared = SharedMode(backbone, kernel, budget, stats, cache)
                 break
+            _log.info("%s is of no use here: %s.", kernel.__name__, reason)
         self.reason = reason or self._describe_sharing()
         if share and reason:
             _log.warning("This model's prefixes cannot be shared, so it runs slower: %s.", reason)
@@ -121,7 +122,11 @@ class Engine:
 
 def _kernels(device: torch.device) -> list[type[Kernel]]:
     """The attention kernels worth trying, fastest first."""
-    return [TiledKernel]
+    if device.type != "cuda":
+        return [TiledKernel]
+    from prefixscore._engine.fused import FusedKernel
+
+    return [FusedKernel, TiledKernel]
 
 
 def _is_finite(scores: PathScores) -> bool:

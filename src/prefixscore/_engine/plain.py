@@ -28,11 +28,12 @@ class PlainMode:
 
     def _score(self, path: Path) -> PathScores:
         model, targets = self.backbone.model, path.tokens[path.start :].astype(np.int64)
-        tail = len(targets) + 1
+        # The last token is fed too, if it fits: some rotary embeddings depend on the whole length.
+        fed = path.tokens[: self.backbone.context]
+        tail = len(fed) - path.start + 1
         trims = "logits_to_keep" in inspect.signature(model.forward).parameters
-        # The last token is fed as well: some rotary embeddings depend on the whole length.
-        output = self._forward(model, path.tokens, **({"logits_to_keep": tail} if trims else {}))
-        logits = output.logits[0, -tail:-1]
+        output = self._forward(model, fed, **({"logits_to_keep": tail} if trims else {}))
+        logits = output.logits[0, -tail:][: len(targets)]
         results = read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256)
         log_probs, greedy = results.cpu().numpy()
         return PathScores(log_probs.astype(np.float64), greedy > 0)

@@ -18,7 +18,6 @@ from prefixscore._engine.shared import Run, SharedMode
 from prefixscore._errors import first_line
 
 _HALF = (torch.bfloat16, torch.float16)
-_LENGTH, _FORK = 16, 9
 
 
 def float32_tolerance(log_prob: Any) -> Any:
@@ -32,9 +31,11 @@ def half_tolerance(plain_drift: Any, tokens: Any) -> Any:
 class Probe:
     def __init__(self, backbone: Backbone, longest: int) -> None:
         self._backbone = backbone
-        self._length = min(_LENGTH, longest)
-        self._fork = min(_FORK, self._length // 2 + 1)
-        tokens = np.random.default_rng(0).integers(backbone.vocabulary, size=(4, self._length))
+        # On a GPU the forest spans several of the fused kernel's blocks.
+        length = min(192 if backbone.device.type == "cuda" else 16, longest)
+        self._fork = length // 2 + 1
+        self._budget = min(2 * length, longest)  # cuts the forest, so carried keys are tested too
+        tokens = np.random.default_rng(0).integers(backbone.vocabulary, size=(4, length))
         tokens[1, : self._fork] = tokens[0, : self._fork]
         tokens[2, :3] = tokens[0, :3]
         self._paths = [Path(row, 1) for row in tokens.astype(np.int32)]
@@ -49,10 +50,8 @@ class Probe:
 
     def failure(self, kernel: type[Kernel]) -> str | None:
         """Why sharing with `kernel` is wrong on this model, or None if it is right."""
-        # The budget cuts the forest in two, so that carried keys are tested too.
-        budget = 2 * self._length if self._length == _LENGTH else self._length
         try:
-            shared = self._measure(SharedMode(self._backbone, kernel, budget, Stats()))
+            shared = self._measure(SharedMode(self._backbone, kernel, self._budget, Stats()))
         except CannotShareError as error:
             return str(error)
         except Exception as error:  # whatever unknown model code raises, the plain mode works

@@ -41,11 +41,14 @@ class Tokenizer:
 
     def encode_joined(self, prompt: str, endings: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
         """The tokens of `prompt`, and of `prompt + ending` for each ending, with BOS if due."""
-        encoded = self._encode_from_cut(prompt, endings)
-        if encoded is None:
-            encoded = self.encode([prompt, *(prompt + ending for ending in endings)])
-        alone, *joined = map(self._with_bos, encoded)
+        alone, *joined = map(self._with_bos, self.encode_with_endings(prompt, endings))
         return alone, joined
+
+    def encode_with_endings(self, prompt: str, endings: Sequence[str]) -> list[Tokens]:
+        """`encode` of the prompt, then of the prompt with each ending."""
+        return self._encode_from_cut(prompt, endings) or self.encode(
+            [prompt, *(prompt + ending for ending in endings)]
+        )
 
     def decode_each(self, tokens: Sequence[int]) -> list[str]:
         return [self.hf.decode([token], clean_up_tokenization_spaces=False) for token in tokens]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,7 +24,14 @@ from prefixscore.tasks._rows import READ_ERROR
 MAX_ARRAY_CHARACTERS = 256 << 20
 _DEEPEST_TYPE = 16
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
-_SCALARS = {type(None): pa.null(), bool: pa.bool_(), float: pa.float64(), str: pa.string()}
+_SCALARS: dict[object, pa.DataType] = {
+    type(None): pa.null(),
+    bool: pa.bool_(),
+    int: pa.int64(),
+    "huge": pa.uint64(),
+    float: pa.float64(),
+    str: pa.string(),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +112,7 @@ def _parse(place: str, text: str) -> dict[str, Any]:
     return record
 
 
-def _shape(value: Any, depth: int = 0) -> Hashable:
+def _shape(value: Any, depth: int = 0) -> Any:
     """A value's structure without its content, so that each structure is typed only once."""
     if depth > _DEEPEST_TYPE:
         return None
@@ -130,4 +137,4 @@ def _kind(shape: Any, exact: bool) -> Kind:
         # Tasks drop a struct's null fields, so an object that really has one stays JSON.
         lossy = any(kind is None or (exact and kind == pa.null()) for kind in children.values())
         return None if lossy else pa.struct(children)
-    return {**_SCALARS, int: pa.int64(), "huge": pa.uint64()}.get(shape)
+    return _SCALARS.get(shape)

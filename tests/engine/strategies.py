@@ -1,0 +1,34 @@
+import numpy as np
+from hypothesis import strategies as st
+
+from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.engine import Engine
+from prefixscore._engine.paths import Path, Stats
+
+
+def make_engine(module, *, share=True, budget=None, cache_bytes=0):
+    return Engine(Backbone(module), Stats(), share=share, budget=budget, cache_bytes=cache_bytes)
+
+
+def path(tokens, start=1):
+    return Path(np.array(tokens, np.int32), start)
+
+
+@st.composite
+def forests(draw, most=8):
+    """Paths that branch off each other, with duplicates and paths that are prefixes of others."""
+    token = st.sampled_from([1, 2, 3, 256, 257])
+    sequences = [draw(st.lists(token, min_size=2, max_size=10))]
+    for _ in range(draw(st.integers(0, most - 1))):
+        stem = draw(st.sampled_from(sequences))
+        stem = stem[: draw(st.integers(0, len(stem)))]
+        sequences.append(stem + draw(st.lists(token, min_size=max(0, 2 - len(stem)), max_size=6)))
+    return [path(tokens, draw(st.integers(1, len(tokens) - 1))) for tokens in sequences]
+
+
+def branching_paths(length=40, seed=0):
+    """Two roots, and forks near the start, the middle and the end."""
+    tokens = np.random.default_rng(seed).integers(3, 300, (6, length))
+    for row, shared in ((1, 3), (2, length // 2), (3, length - 4), (4, length - 1)):
+        tokens[row, :shared] = tokens[0, :shared]
+    return [path(row, length // 4) for row in tokens] + [path(tokens[0, : length // 2], 2)]

@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefixscore._engine.cache import PrefixCache
+from prefixscore._engine.probe import Probe
+from prefixscore._engine.tiled import TiledKernel
+from tests.engine.strategies import branching_paths, forests, make_engine, path
+from tests.support import eager_log_probs, near, tiny_module
+
+MODULE = tiny_module()
+SHARED, PLAIN = make_engine(MODULE), make_engine(MODULE, share=False)
+LAYOUT = torch.inference_mode()(lambda: Probe(SHARED.backbone, 99).layout(TiledKernel))()
+BUDGETS = st.sampled_from([1, 2, 3, 7, 1000])
+
+
+def assert_right(engine, paths):
+    for ours, plain in zip(engine.log_probs(paths), PLAIN.log_probs(paths), strict=True):
+        assert ours.log_probs == near(plain.log_probs)
+        assert ours.greedy.tolist() == plain.greedy.tolist()
+
+
+def test_the_plain_mode_is_one_eager_forward():
+    for p, scores in zip(branching_paths(), PLAIN.log_probs(branching_paths()), strict=True):
+        assert scores.log_probs == near(eager_log_probs(MODULE, p.tokens, p.start))
+
+
+@given(forests(), BUDGETS, st.randoms())
+def test_any_forest_order_and_budget_match_the_plain_mode(paths, budget, random):
+    SHARED.shared.budget, before = budget, SHARED.stats.computed_tokens
+    random.shuffle(paths)
+    assert_right(SHARED, paths)
+    fed = {tuple(p.tokens[:n]) for p in paths for n in range(1, len(p.tokens))}
+    assert SHARED.stats.computed_tokens - before == len(fed)
+
+
+@given(forests(), BUDGETS)
+def test_last_hidden_states_match_the_plain_mode(paths, budget):
+    SHARED.shared.budget = budget
+    sequences = [p.tokens[: p.start] for p in paths]
+    assert SHARED.last_hidden(sequences).numpy() == near(PLAIN.last_hidden(sequences).numpy())
+
+
+def test_a_forest_of_many_tiles_and_passes():
+    assert_right(make_engine(MODULE, budget=300), branching_paths(400))
+
+
+def test_greedy_tokens_are_found_in_any_block_of_the_vocabulary():
+    module, tokens = tiny_module(vocab_size=5000), [5]
+    for _ in range(12):
+        tokens.append(int(module(torch.tensor([tokens])).logits[0, -1].argmax()))
+    tokens += [2047, 2048, 4999]
+    [scores] = make_engine(module).log_probs([path(tokens)])
+    assert scores.greedy.tolist() == [True] * 12 + [False] * 3
+    assert scores.log_probs == near(eager_log_probs(module, tokens, 1))
+
+
+class TestPrefixCache:
+    engine = make_engine(MODULE)
+
+    @given(
+        st.lists(forests(4), min_size=2, max_size=4), st.integers(600, 12_000), BUDGETS, st.data()
+    )
+    def test_results_and_the_bound_hold_in_any_state(self, calls, max_bytes, budget, data):
+        cache = self.engine.shared.cache = PrefixCache(max_bytes, LAYOUT)
+        self.engine.shared.budget = budget
+        for paths in [*calls, *calls]:
+            if data.draw(st.booleans(), "a pass fails first"):
+                with MODULE.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0):
+                    pytest.raises(ZeroDivisionError, self.engine.log_probs, paths)
+            assert_right(self.engine, paths)
+            assert cache.used_bytes <= max_bytes
+            assert sum(t.nbytes for layer in cache.pool for t in layer) <= max_bytes
+            assert sorted(cache.slots.values()) == np.flatnonzero(cache.taken).tolist()
+            assert all(parent == -1 or cache.taken[parent] for parent, _ in cache.slots)
+
+    def test_a_header_is_computed_once_and_outlives_the_questions(self):
+        engine, header = make_engine(MODULE, cache_bytes=40 * 512), list(range(10, 40))
+        for question in range(50, 70):
+            before = engine.stats.computed_tokens
+            assert_right(engine, [path([*header, *[question] * 8, 1, 2], 38)])
+            assert engine.stats.computed_tokens - before == (39 if question == 50 else 9)
+        assert engine.stats.cached_tokens == 19 * 30
+
+
+class TestTopK:
+    @given(st.lists(forests(), min_size=1, max_size=3), st.integers(1, 4), BUDGETS)
+    def test_nothing_that_could_win_is_left_out(self, rows, keep, budget):
+        SHARED.shared.budget = budget
+        rows = [[path([7, index, *p.tokens], 2) for p in row] for index, row in enumerate(rows)]
+        for row, found in zip(rows, SHARED.best_log_probs(rows, [keep] * len(rows)), strict=True):
+            full = PLAIN.log_probs(row)
+            totals = [scores.log_probs.sum() for scores in full]
+            bar = sorted(totals, reverse=True)[:keep][-1]
+            for ours, plain, total in zip(found, full, totals, strict=True):
+                assert total < bar if ours is None else ours.log_probs == near(plain.log_probs)
+
+    def test_ten_thousand_candidates_need_few_nodes(self):
+        # As with real labels, a few are far likelier than the rest.
+        endings = np.random.default_rng(0).integers(3, 300, (10_000, 8))
+        likely = MODULE.generate(torch.tensor([[5, 6]]), max_new_tokens=2, do_sample=False)[0]
+        row = [path([5, 6, *ending], 2) for ending in endings]
+        row += [path(likely, 2), path(likely[:3], 2), path(likely, 2)]
+        engine = make_engine(MODULE)
+        [found] = engine.best_log_probs([row], [3])
+        searched = engine.stats.computed_tokens
+        totals = np.array([scores.log_probs.sum() for scores in engine.log_probs(row)])
+        for index in np.argsort(-totals)[:3]:
+            assert found[index].log_probs.sum() == near(totals[index])
+        assert searched < (engine.stats.computed_tokens - searched) / 5
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("Allocator: can't allocate memory")]
+)
+def test_out_of_memory_halves_the_budget_and_goes_on(error):
+    module = tiny_module()
+    engine = make_engine(module, budget=64, cache_bytes=1 << 20)
+
+    def fit_ten_tokens(_, inputs):
+        if inputs[0].shape[1] > 10:
+            raise error
+
+    module.model.layers[1].mlp.register_forward_pre_hook(fit_ten_tokens)
+    assert_right(engine, branching_paths())
+    assert 5 <= engine.shared.budget <= 10
+
+
+def test_a_nan_touches_no_other_path_now_or_later():
+    module = tiny_module()
+    engine = make_engine(module, cache_bytes=1 << 20)
+    module.model.embed_tokens.weight.data[4] = torch.nan
+    good, bad = path([1, 2, 5, 6, 7], 4), path([1, 2, 4, 6, 7], 4)
+    for ours, spoiled in engine.log_probs([good, bad]), *engine.best_log_probs([[good, bad]], [1]):
+        assert ours.log_probs == near(eager_log_probs(MODULE, good.tokens, 4))
+        assert np.isnan(spoiled.log_probs).all()
+    assert engine.shared.cache.used_bytes == 0

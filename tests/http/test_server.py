@@ -79,7 +79,7 @@ def test_a_100_mb_body_is_refused_and_the_replica_does_not_hold_it(server):
     before = replica.memory_info().rss
     for body in (b" " * 10**8, (b" " * 10**6 for _ in range(100))):  # declared, and chunked
         assert server.client.post("/api/score", content=body).status_code == 413
-    assert replica.memory_info().rss - before < 50e6
+    assert replica.memory_info().rss - before < 40e6  # a few copies of the 8 MiB that it may read
     assert server.client.post("/api/score", json=ROW).status_code == 200
 
 

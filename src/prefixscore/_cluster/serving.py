@@ -13,6 +13,7 @@ from ray.serve import metrics
 from ray.serve.config import BackpressureConfig
 
 from prefixscore._batch.job import JobOptions
+from prefixscore._cluster import serving_proxy
 from prefixscore._cluster.pool import plan_pool
 from prefixscore._engine.paths import Stats
 from prefixscore._errors import RunError, UsageError
@@ -61,19 +62,25 @@ def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Itera
     )
     if not private and serve.status().proxies:
         raise UsageError("this cluster already runs Ray Serve; add to it with `serve deploy`")
+    for_the_proxy = serving_proxy.environment(endpoint.limits.body_bytes)
     try:
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": host, "port": port},
             logging_config={"enable_access_log": False},
+            controller_options={"runtime_env": {"env_vars": for_the_proxy}},
         )
         try:
             serve.run(deployment.bind(endpoint), name=_APPLICATION)
         except RuntimeError as error:
             raise _explain(error) from error
-        yield
+        try:
+            yield
+        finally:
+            serve.delete(_APPLICATION)  # lets the requests in flight finish
     finally:
-        serve.shutdown()  # lets the requests in flight finish
+        if not private:  # a private cluster takes Serve with it, sooner and with less noise
+            serve.shutdown()
 
 
 @serve.ingress()
@@ -132,7 +139,11 @@ def _deployment(endpoint: Endpoint) -> Any:
 
 def _explain(error: RuntimeError) -> Exception:
     """Serve hands on a replica's failure as the text of its traceback."""
-    text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
+    application = serve.status().applications.get(_APPLICATION)
+    messages = (
+        [status.message for status in application.deployments.values()] if application else []
+    )
+    text = re.sub(r"\x1b\[[\d;]*m", "", "\n".join([str(error), *messages])).strip()
     if ours := re.findall(r"^prefixscore\._errors\.UsageError: (.*)", text, re.MULTILINE):
         return UsageError(ours[-1])
     return RunError(f"the server did not start: {text.splitlines()[-1]}")

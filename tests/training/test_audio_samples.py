@@ -169,7 +169,9 @@ def test_a_bad_row_names_its_cause(cells, cause):
         {"mask_ratio_range": [0.8, 0.2]},
         {"prompt_ratio_range": [-0.1, 0.2]},
         {"prompt_ratio_range": 0.3},
+        {"use_pinyin_ratio": None},
         {"num_audio_codebook": 0},
+        {"audio_mask_id": 16.5},
         {"simple": "no"},
     ],
 )

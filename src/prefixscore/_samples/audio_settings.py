@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from prefixscore._errors import UsageError
@@ -23,7 +23,7 @@ class AudioSettings:
 
 
 def parse_settings(*layers: Mapping[str, Any] | None) -> AudioSettings:
-    """The defaults, with each layer laid over the last. Other keys, and nulls, are ignored."""
+    """The defaults, with each layer laid over the last. Other keys are ignored."""
     values = {}
     for layer in layers:
         if not isinstance(layer, Mapping | None):
@@ -31,7 +31,7 @@ def parse_settings(*layers: Mapping[str, Any] | None) -> AudioSettings:
                 f"the settings must be an object of names and values, not {layer!r:.60}"
             )
         for field in fields(AudioSettings):
-            if layer and layer.get(field.name) is not None:
+            if layer and field.name in layer:
                 values[field.name] = _checked(field.name, layer[field.name], type(field.default))
     return AudioSettings(**values)
 
@@ -40,7 +40,7 @@ def _checked(name: str, value: Any, kind: type) -> Any:
     if kind is bool:
         valid, expected = isinstance(value, bool), "true or false"
     elif kind is int:
-        valid = _is_number(value, Integral) and 1 <= value < 2**31
+        valid = _is_number(value) and 1 <= value < 2**31 and not value % 1
         expected = "a whole number of 1 or more"
     elif kind is float:
         valid, expected = _is_ratio(value), "a number from 0 to 1"
@@ -54,8 +54,8 @@ def _checked(name: str, value: Any, kind: type) -> Any:
 
 
 def _is_ratio(value: Any) -> bool:
-    return _is_number(value, Real) and 0 <= value <= 1
+    return _is_number(value) and 0 <= value <= 1
 
 
-def _is_number(value: object, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

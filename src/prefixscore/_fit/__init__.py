@@ -1,0 +1,1 @@
+"""Fitting a candidate-set head over a frozen backbone."""

@@ -74,7 +74,7 @@ def eager_log_probs(module, tokens, start):
 
 def near(expected):
     """Within the float32 tolerance."""
-    return pytest.approx(expected, abs=1e-3, rel=1e-4)
+    return None if expected is None else pytest.approx(expected, abs=1e-3, rel=1e-4)
 
 
 def read_cases(name):

@@ -68,8 +68,9 @@ class TestPrefixCache:
         self.engine.shared.budget = budget
         for paths in [*calls, *calls]:
             if data.draw(st.booleans(), "a pass fails first"):
-                with MODULE.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0):
-                    pytest.raises(ZeroDivisionError, self.engine.log_probs, paths)
+                broken = MODULE.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+                with broken, pytest.raises(ZeroDivisionError):
+                    self.engine.log_probs(paths)
             assert_right(self.engine, paths)
             assert cache.used_bytes <= max_bytes
             assert sum(t.nbytes for layer in cache.pool for t in layer) <= max_bytes

@@ -1,5 +1,6 @@
 """One schema of plain Arrow types, from files that each have their own."""
 
+import contextlib
 import json
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -110,9 +111,16 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
-    if not (types.is_list_view(column.type) or types.is_large_list_view(column.type)):
-        try:
+    if column.type == kind:
+        return column
+    if _casts_soundly(column.type):
+        with contextlib.suppress(pa.ArrowNotImplementedError):
             return column.cast(kind)
-        except pa.ArrowNotImplementedError:
-            pass
     return pa.array(column.to_pylist(), kind)
+
+
+def _casts_soundly(kind: pa.DataType) -> bool:
+    # Arrow's cast gives invalid arrays for nested nulls, and cannot be trusted with list views.
+    if types.is_null(kind) or types.is_list_view(kind) or types.is_large_list_view(kind):
+        return False
+    return all(_casts_soundly(kind.field(index).type) for index in range(kind.num_fields))

@@ -1,9 +1,8 @@
 """Table cells as the Python values that users wrote."""
 
 import ast
-import io
 import json
-import tokenize
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +15,8 @@ JSON_TEXT = {b"prefixscore.encoding": b"json"}
 
 READ_ERROR = "__prefixscore_read_error__"
 """A column in which a reader says why it could not read a row."""
+
+_ITEM = re.compile(r"""(?:('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(-?\d+(?:\.\d+)?))(?:\s*,|\s|$)""")
 
 
 def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
@@ -40,26 +41,14 @@ def parse_list(text: str) -> list[Any]:
 
 
 def _parse_printed_list(text: str) -> list[str] | None:
-    if text[:1] + text[-1:] not in ("[]", "()"):
+    # Item by item, since evaluating NumPy's ['a' 'b'] would join the two strings.
+    inside = text[1:-1]
+    if text[:1] + text[-1:] not in ("[]", "()") or _ITEM.sub("", inside).strip():
         return None
-    # Token by token, since evaluating NumPy's ['a' 'b'] would join the two strings.
-    items = []
     try:
-        for token in tokenize.generate_tokens(io.StringIO(f"[{text[1:-1]}]").readline):
-            if token.type == tokenize.STRING:
-                items.append(ast.literal_eval(token.string))
-            elif token.type == tokenize.NUMBER:
-                items.append(token.string)
-            elif token.string.strip() not in ("", ",") and not _is_outermost(token, text):
-                return None
-    except (tokenize.TokenError, SyntaxError, ValueError):
+        return [number or ast.literal_eval(quoted) for quoted, number in _ITEM.findall(inside)]
+    except (SyntaxError, ValueError):
         return None
-    return items
-
-
-def _is_outermost(token: tokenize.TokenInfo, text: str) -> bool:
-    lines = text.split("\n")
-    return token.start == (1, 0) or token.end == (len(lines), len(lines[-1]))
 
 
 def _values(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:

@@ -1,0 +1,115 @@
+"""The Ray Data pipeline, on the suite's shared Ray instance."""
+
+import os
+import signal
+from dataclasses import dataclass
+
+import boto3
+import pyarrow.parquet as pq
+import pytest
+from moto.server import ThreadedMotoServer
+
+from prefixscore._batch.job import JobOptions
+from prefixscore._batch.locations import parse_location
+from prefixscore._cli.batch import run_batch
+from prefixscore._cluster.pool import Pool, plan_pool
+from prefixscore._errors import RunError, UsageError
+from prefixscore._model import ModelOptions
+from prefixscore.tasks import ScoreTask
+from tests.batch.jobs import log_probs, save_rows, some_rows, written
+from tests.support import near
+
+
+def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
+    shared_ray, tiny_model, tmp_path, scorer, cli
+):
+    prompts, deaths = some_rows(20)["prompt"].to_pylist(), tmp_path / "deaths"
+    deaths.touch()
+
+    @dataclass(frozen=True, kw_only=True)
+    class Deadly(ScoreTask):
+        def _prepare(self, model, row):
+            index = prompts.index(row["prompt"])
+            if index == 17 or (index == 6 and not deaths.read_text()):
+                deaths.write_text(f"{deaths.read_text()}{index} ")
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super()._prepare(model, row)
+
+    rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
+    with pytest.raises(RunError, match=f"rows 15 to 19 of {rows} killed their actor 3 times"):
+        run_batch(
+            str(rows), str(out), ModelOptions(tiny_model), Deadly(), JobOptions(rows_per_part=5)
+        )
+    assert deaths.read_text().split() == ["6", "17", "17", "17"]
+    finished = written(out)
+    assert len(finished) == 3 and not (out / "_SUCCESS").exists()
+
+    assert cli("score", rows, out, "--model", tiny_model, "--no-ray").status == 0
+    assert finished.items() < written(out).items()
+    assert log_probs(pq.read_table(out)) == near(log_probs(scorer(some_rows(20))))
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret"}
+    boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys).create_bucket(Bucket="data")
+    yield "s3://key:secret@data"
+    server.stop()
+
+
+def test_s3_in_and_out_with_two_actors(shared_ray, bucket, cli, tiny_model, scorer):
+    store, rows = parse_location(bucket), some_rows(40)
+    pq.write_table(rows.slice(0, 30), "data/in/a.parquet", filesystem=store.fs)
+    with store.fs.open_output_stream("data/in/b.jsonl") as file:
+        file.write(rows.slice(30).to_pandas().to_json(orient="records", lines=True).encode())
+    command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model]
+
+    run = cli(*command, "--rows-per-part", 7, "--actors", 2)
+    assert run.status == 0 and "secret" not in run.out + run.err
+    table = pq.read_table("data/out", filesystem=store.fs)
+    assert (
+        table["source_file"].to_pylist()
+        == ["s3://data/in/a.parquet"] * 30 + ["s3://data/in/b.jsonl"] * 10
+    )
+    assert log_probs(table) == near(log_probs(scorer(rows)))
+
+    store.fs.delete_file("data/out/part-00004.parquet")
+    assert "33 of these in an earlier run" in cli(*command, "--no-ray").out
+    resumed = pq.read_table("data/out", filesystem=store.fs)
+    assert resumed.drop_columns("scores") == table.drop_columns("scores")
+    assert resumed.schema == table.schema
+
+
+def test_a_path_that_workers_cannot_see_is_refused(shared_ray, cli, tiny_model, tmp_path):
+    with open(save_rows(tmp_path / "rows.parquet", 3)) as file:
+        only_ours = os.dup2(file.fileno(), 777)
+    run = cli("score", "/dev/fd/777", tmp_path / "out", "--model", tiny_model)
+    os.close(only_ours)
+    assert run.status == 2 and "cannot see /dev/fd/777; use s3://" in run.err
+
+
+GPUS = [{"CPU": 0}, {"CPU": 8, "GPU": 1}, {"CPU": 32, "GPU": 4}]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "device", "options", "can_grow", "pool"),
+    [
+        ([{"CPU": 2}], "auto", {}, False, Pool(1, 1, 2, 0)),
+        ([{"CPU": 32}], "auto", {}, False, Pool(4, 4, 8, 0)),
+        ([{"CPU": 2}], "auto", {"actors": 4}, False, Pool(4, 4, 0.5, 0)),
+        (GPUS, "auto", {}, True, Pool(5, None, 0, 1)),
+        (GPUS, "auto", {"gpus_per_actor": 0.5}, True, Pool(10, None, 0, 0.5)),
+        (GPUS[:1], "cuda", {"actors": 8}, True, Pool(1, 8, 0, 1)),
+    ],
+)
+def test_the_pool_fits_the_cluster(nodes, device, options, can_grow, pool):
+    assert plan_pool(nodes, device, JobOptions(**options), can_grow=can_grow) == pool
+
+
+def test_a_gpu_that_can_never_come_is_not_waited_for():
+    with pytest.raises(UsageError, match="room for 0 actors"):
+        plan_pool([{"CPU": 2}], "cuda", JobOptions(), can_grow=False)

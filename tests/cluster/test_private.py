@@ -1,0 +1,67 @@
+"""The cluster that a command starts for itself."""
+
+import contextlib
+import ipaddress
+import os
+import signal
+
+import psutil
+import pyarrow.parquet as pq
+
+from tests.batch.jobs import assert_complete, save_rows, written
+from tests.cluster.processes import PREFIXSCORE, family, kill, started, wait_until
+
+ROWS = 2000
+
+
+def addresses(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections("inet"):
+                for end in filter(None, (connection.laddr, connection.raddr)):
+                    yield ipaddress.ip_address(end.ip.removeprefix("::ffff:"))
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli):
+    rows, out, home = (
+        save_rows(tmp_path / "rows.parquet", ROWS),
+        tmp_path / "out",
+        tmp_path / "home",
+    )
+    home.mkdir()
+    arguments = ["score", rows, out, "--model", tiny_model, "--rows-per-part", 10]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | {
+        "HOME": str(home)
+    }
+
+    with started([*PREFIXSCORE, *arguments], env=environment) as job:
+        wait_until(lambda: len(written(out)) >= 2, job)
+        processes = family(job)
+        commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
+        seen = set(addresses(processes))
+        job.kill()
+        job.wait()
+        kill(processes)
+    assert seen and all(address.is_loopback for address in seen)
+    assert not any("dashboard.py" in command for command in commands)  # it would ask for metadata
+    assert not (home / ".ray" / "auth_token").exists()
+    after_kill = written(out)
+    assert len(pq.read_table(out)) == 10 * len(after_kill) < ROWS
+
+    with started([*PREFIXSCORE, *arguments], env=environment) as job:
+        wait_until(lambda: len(written(out)) > len(after_kill), job)
+        processes = family(job)
+        os.killpg(job.pid, signal.SIGINT)
+        said, _ = job.communicate(timeout=120)
+    assert job.returncode == 130 and "to resume" in said and "Traceback" not in said
+    psutil.wait_procs(processes, timeout=2)
+    assert not any(map(is_running, processes))
+
+    assert cli(*arguments, "--no-ray").status == 0
+    assert after_kill.items() < written(out).items()
+    assert_complete(out, scorer, ROWS)

@@ -1,0 +1,217 @@
+"""The `prefixscore` model for lm-evaluation-harness. Importing this module registers it.
+
+Text is tokenised and truncated as lm-eval's `hf` model does, so that its numbers carry over.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import jinja2
+import lm_eval.models  # noqa: F401 (lm-eval skips its own models if ours is registered first)
+import numpy as np
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import resolve_max_length
+from tqdm import tqdm
+from transformers import AutoTokenizer
+
+from prefixscore._engine.paths import Path, common_prefix
+from prefixscore._errors import RunError, UsageError
+from prefixscore._scorer import Scorer
+from prefixscore._text.tokenizer import Tokenizer
+
+__all__ = ["PrefixScoreLM"]
+
+_Ids = Sequence[int] | np.ndarray
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_MOST_PATH_TOKENS = 1 << 22
+_PASSES_PER_CALL = 16
+
+
+@register_model("prefixscore")
+class PrefixScoreLM(TemplateLM):
+    """Takes lm-eval's usual `--model_args`, and the keyword arguments of `Scorer`."""
+
+    def __init__(
+        self,
+        pretrained: str,
+        *,
+        dtype: Any = "auto",
+        revision: str | None = None,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        peft: str | None = None,
+        device: str = "auto",
+        trust_remote_code: bool = False,
+        sharing: Any = "auto",
+        max_batch_tokens: int | None = None,
+        prefix_cache_mb: float | None = None,
+        batch_size: object = None,  # passes have a token budget instead
+        max_batch_size: object = None,
+        **unknown: object,
+    ) -> None:
+        super().__init__()
+        if unknown:
+            raise UsageError(f"the prefixscore model has no argument {', '.join(unknown)}")
+        cache: dict[str, Any] = (
+            {} if prefix_cache_mb is None else {"prefix_cache_mb": prefix_cache_mb}
+        )
+        self._scorer = Scorer(
+            pretrained,
+            revision=None if revision in (None, "main") else str(revision),
+            adapter=peft,
+            trust_remote_code=trust_remote_code,
+            device="auto" if device == "cuda:0" else device,  # lm-eval's default, GPU or not
+            dtype=_DTYPE_ALIASES.get(dtype, dtype),
+            sharing=sharing,
+            max_batch_tokens=max_batch_tokens,
+            **cache,
+        )
+        model = self._scorer._model
+        self._engine, self._add_bos = model.engine, add_bos_token
+        self._prefix_token = prefix_token_id
+        self.tokenizer = AutoTokenizer.from_pretrained(
+            model.source.name,
+            revision=model.source.commit,
+            trust_remote_code=trust_remote_code,
+            **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
+        )
+        self._bare = Tokenizer(self.tokenizer)
+        self.max_length = max_length or resolve_max_length(model.config, self.tokenizer)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        choices = (self._prefix_token, self.tokenizer.bos_token_id, self.eot_token_id)
+        return next(token for token in choices if token is not None)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is None:
+            opened = string.startswith(self._prefix_text)
+            add_special_tokens = not opened and self._add_bos is not False
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        options = {
+            "tokenize": False,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        try:
+            return self.tokenizer.apply_chat_template(chat_history, **options)
+        except jinja2.TemplateError:
+            logging.getLogger(__name__).warning("Dropping the chat's system messages.")
+            spoken = [message for message in chat_history if message["role"] != "system"]
+            return self.tokenizer.apply_chat_template(spoken, **options)
+
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        # Sorted as text, shared prefixes meet before anything is tokenised.
+        order = sorted(range(len(requests)), key=lambda index: requests[index].args)
+        pairs = (
+            pair
+            for context, indices in groupby(order, lambda index: requests[index].args[0])
+            for pair in self._encode(context, [requests[index].args[1] for index in indices])
+        )
+        answers = [(0.0, False)] * len(requests)
+        scored = zip(order, self._score(pairs), strict=True)
+        for index, answer in tqdm(scored, "Scoring", len(order), disable=disable_tqdm, smoothing=0):
+            answers[index] = answer
+            self.cache_hook.add_partial("loglikelihood", requests[index].args, answer)
+        return answers
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        owners: list[int] = []
+
+        def windows() -> Iterator[tuple[_Ids, _Ids]]:
+            for index, request in enumerate(tqdm(requests, "Scoring", disable=disable_tqdm)):
+                tokens = self.tok_encode(request.args[0])
+                for window in utils.get_rolling_token_windows(
+                    tokens, self.prefix_token_id, self.max_length, context_len=1
+                ):
+                    owners.append(index)
+                    yield utils.make_disjoint_window(window)
+
+        totals = [0.0] * len(requests)
+        for position, (log_prob, _) in enumerate(self._score(windows())):
+            totals[owners[position]] += log_prob
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        tasks = ", ".join(sorted({str(request.task_name) for request in requests}))
+        raise UsageError(
+            f"{tasks} needs generated text, and prefixscore only scores; "
+            "run that with --model hf or --model vllm"
+        )
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return list(self._score((context, ending) for _, context, ending in requests))
+
+    @cached_property
+    def _prefix_text(self) -> str:
+        return self.tokenizer.decode(self.prefix_token_id)
+
+    def _encode(self, context: str, endings: list[str]) -> list[tuple[_Ids, _Ids]]:
+        """What `TemplateLM.loglikelihood` makes of each pair, tokenising the context only once."""
+        if not context:
+            prefix = self.prefix_token_id
+            encoded = [self.tok_encode(ending, add_special_tokens=False) for ending in endings]
+            return [([prefix], ids[1:] if ids[:1] == [prefix] else ids) for ids in encoded]
+        stem = context.rstrip()
+        own = np.array(self.tok_encode(stem), np.int32)
+        moved = [context[len(stem) :] + ending for ending in endings]
+        alone, *joined = self._bare.encode_with_endings(stem, moved)
+        # Special tokens that come before the text cancel out; any others need the long way.
+        if len(stem) > len(self._prefix_text) and np.array_equal(own[-len(alone) :], alone):
+            return [(own, tokens[len(alone) :]) for tokens in joined]
+        return [self._encode_pair(context, ending) for ending in endings]
+
+    def _score(self, pairs: Iterable[tuple[_Ids, _Ids]]) -> Iterator[tuple[float, bool]]:
+        for paths in self._batches(self._path(*pair) for pair in pairs):
+            for scores in self._engine.log_probs(paths):
+                if not np.isfinite(scores.log_probs).all():
+                    raise RunError("the model gave NaN or infinity; try dtype=float32")
+                yield float(scores.log_probs.sum()), bool(scores.greedy.all())
+
+    def _path(self, context: _Ids, ending: _Ids) -> Path:
+        if not (len(context) and 0 < len(ending) <= self.max_length):
+            raise UsageError(
+                f"lm-eval's rule needs a context, and 1 to {self.max_length} tokens after it, but "
+                f"{len(ending)} follow {self.tokenizer.decode(context[-20:])!r}"
+            )
+        tokens = np.concatenate([context, ending], dtype=np.int32)[-(self.max_length + 1) :]
+        return Path(tokens, len(tokens) - len(ending))
+
+    def _batches(self, paths: Iterable[Path]) -> Iterator[list[Path]]:
+        """Bounded in memory, and in work, so that the progress bar and the request cache move."""
+        most_new = _PASSES_PER_CALL * (self._engine.shared.budget if self._engine.shared else 64)
+        batch: list[Path] = []
+        held = new = 0
+        for path in paths:
+            if held >= _MOST_PATH_TOKENS or new >= most_new:
+                yield batch
+                batch, held, new = [], 0, 0
+            held += len(path.tokens)
+            new += len(path.tokens) - (common_prefix(batch[-1].tokens, path.tokens) if batch else 0)
+            batch.append(path)
+        if batch:
+            yield batch

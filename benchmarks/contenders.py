@@ -1,0 +1,77 @@
+"""The ways to score a table that the speed benchmark compares. Each gives one total a candidate."""
+
+import copy
+from types import SimpleNamespace
+
+import pyarrow as pa
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prefixscore import Scorer
+
+FORK_BATCH = 16
+
+
+def forget(scorer: Scorer) -> None:
+    """Empty the prefix cache, so that a timed run starts with nothing."""
+    shared = scorer._model.engine.shared
+    if shared and shared.cache:
+        shared.cache.clear()
+
+
+def with_prefixscore(scorer: Scorer, table: pa.Table) -> list[float]:
+    forget(scorer)
+    return [score["log_prob"] for row in scorer(table)["scores"].to_pylist() for score in row]
+
+
+def pairs_of(table: pa.Table) -> list[tuple[str, str]]:
+    return [(row["prompt"], text) for row in table.to_pylist() for text in row["candidates"]]
+
+
+def with_lm_eval(model, table: pa.Table) -> list[float]:
+    requests = [SimpleNamespace(args=pair) for pair in pairs_of(table)]
+    return [total for total, _ in model.loglikelihood(requests, disable_tqdm=True)]
+
+
+class KVFork:
+    """What a careful transformers user writes: run each prompt once, copy its cache, and run the
+    candidates in padded batches, sorted by length."""
+
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+
+    def __call__(self, table: pa.Table) -> list[float]:
+        return [total for row in table.to_pylist() for total in self._score_row(**row)]
+
+    def split(self, prompt: str, candidates: list[str]) -> tuple[list[list[int]], list[int]]:
+        """Each candidate's whole path, and where its tokens start."""
+        alone, *paths = self.tokenizer([prompt, *(prompt + c for c in candidates)])["input_ids"]
+        differences = (
+            (i for i, pair in enumerate(zip(alone, path, strict=False)) if pair[0] != pair[1])
+            for path in paths
+        )
+        return paths, [next(found, len(alone)) for found in differences]
+
+    @torch.inference_mode()
+    def _score_row(self, prompt: str, candidates: list[str]) -> list[float]:
+        paths, starts = self.split(prompt, candidates)
+        fork, device = min(starts), self.model.device
+        output = self.model(torch.tensor([paths[0][:fork]], device=device), logits_to_keep=1)
+        first = output.logits[0, -1].float().log_softmax(-1)
+        values = [[value] for value in first[[path[fork] for path in paths]].tolist()]
+        [cache] = (value for name, value in output.items() if name != "logits")
+
+        longer = [index for index, path in enumerate(paths) if len(path) > fork + 1]
+        longer.sort(key=lambda index: len(paths[index]))
+        for begin in range(0, len(longer), FORK_BATCH):
+            batch = longer[begin : begin + FORK_BATCH]
+            endings = [torch.tensor(paths[index][fork:]) for index in batch]
+            ids = torch.nn.utils.rnn.pad_sequence(endings, batch_first=True).to(device)
+            forked = copy.deepcopy(cache)
+            forked.batch_repeat_interleave(len(batch))
+            logits = self.model(ids[:, :-1], past_key_values=forked).logits
+            picked = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0].tolist()
+            for index, ending, row in zip(batch, endings, picked, strict=True):
+                values[index] += row[: len(ending) - 1]
+        return [sum(row[start - fork :]) for row, start in zip(values, starts, strict=True)]

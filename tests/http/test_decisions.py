@@ -1,6 +1,12 @@
-import pytest
+import json
 
-from tests.support import CASES, near, read_cases
+import pytest
+from fastapi.testclient import TestClient
+
+from prefixscore import Scorer
+from prefixscore._http.options import ServeOptions
+from prefixscore.tasks import DecideTask
+from tests.support import CASES, near, read_cases, save_model, tiny_module
 
 CHECKPOINT = str(CASES / "decision_tiny")
 STATE = "The parcel is late."
@@ -10,6 +16,34 @@ QUESTIONS = [
     {"id": "urgency", "type": "score", "question": "How urgent?", "levels": ["not", "very"]},
 ]
 ASKED = {"state": STATE, "questions": QUESTIONS}
+
+
+def assert_served_as(app, scorer):
+    with TestClient(app) as client:
+        [result] = client.post("/api/evaluate", json=ASKED).json()["results"]
+        scored = client.post("/api/score", json={"prompt": STATE, "candidates": [" yes"]})
+    expected = [near(answer["distribution"]) for answer in scorer.decide(STATE, QUESTIONS)]
+    assert [answer["distribution"] for answer in result["answers"]] == expected
+    assert scored.status_code == 200
+
+
+def test_a_fitted_head_is_served_over_its_own_backbone_only(make_app, cli, tiny_model, tmp_path):
+    rows, head = tmp_path / "rows.jsonl", tmp_path / "head"
+    labelled = [QUESTIONS[1] | {"gold": "b"}]
+    rows.write_text(
+        "".join(json.dumps({"state": f"{n} days", "questions": labelled}) + "\n" for n in range(60))
+    )
+    assert cli("fit", rows, head, "--model", tiny_model, "--no-ray").status == 0
+    assert_served_as(make_app(options=ServeOptions(head=str(head))), Scorer(tiny_model, head=head))
+
+    other = save_model(tmp_path / "other", tiny_module(seed=1))
+    refused = cli("serve", "--model", other, "--head", head, "--port=0")
+    assert (refused.status, "was fitted on" in refused.err) == (2, True)
+
+
+def test_the_options_are_listed_on_request(make_app, tiny_model):
+    listing = Scorer(tiny_model, task=DecideTask(list_options=True))
+    assert_served_as(make_app(options=ServeOptions(list_options=True)), listing)
 
 
 def test_an_agentjev_checkpoint_gives_the_reference_distributions(client):

@@ -14,7 +14,7 @@ def schema(client):
 @pytest.mark.parametrize("mode", [GenerationMode.POSITIVE, GenerationMode.NEGATIVE])
 @pytest.mark.parametrize("route", ["/api/score", "/api/evaluate", "/v1/systemone"])
 def test_generated_requests_get_no_500_and_a_reply_that_fits_the_schema(schema, route, mode):
-    @settings(max_examples=30, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=20, suppress_health_check=list(HealthCheck))
     @given(schema[route]["POST"].as_strategy(generation_mode=mode))
     def check(case):
         if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):

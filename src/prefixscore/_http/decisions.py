@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 from pydantic import SkipValidation
@@ -32,12 +31,14 @@ async def decide(
         for place, (given_state, given_questions) in asked.items():
             with _blaming(place):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
-                texts = [[question.text, *question.descriptions] for question in questions]
-                for group in texts:  # without a head, each path lists every option
-                    count += len(group) - 1
-                    characters += (len(state) + sum(map(len, group))) * (len(group) - 1)
+                for question in questions:
+                    options, described = len(question.keys), sum(map(len, question.descriptions))
+                    listed = described if served.decider.list_options else 0
+                    count += options
+                    characters += (len(state) + len(question.text) + listed) * options + described
                 guards.check_paths("questions", count, characters, limits)
-                guards.check_openings(model, [state, *chain.from_iterable(texts)])
+                texts = (text for q in questions for text in (q.text, *q.descriptions))
+                guards.check_openings(model, [state, *texts])
                 request = served.decider._encode(model, state, questions)
             paths = [path for group in request.paths for path in group]
             jobs.append(Job(decide_requests, request, paths))

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from functools import partial
 from typing import Any
 
@@ -25,9 +25,9 @@ _LOADING = threading.Lock()  # transformers changes global state while it loads
 
 
 class ServedModel:
-    def __init__(self, options: ModelOptions, head: str | None, metrics: Metrics) -> None:
+    def __init__(self, options: ModelOptions, decider: DecideTask, metrics: Metrics) -> None:
         self.name = options.model
-        self.decider = DecideTask(head=head)
+        self.decider = decider
         self.scorer: Scorer | None = None
         self._options, self._metrics = options, metrics
         self._thread = ThreadPoolExecutor(1, "prefixscore-model")
@@ -89,8 +89,9 @@ class Catalog:
 
     def __init__(self, endpoint: Endpoint, metrics: Metrics) -> None:
         first, *others = endpoint.models
-        self.models = [ServedModel(first, endpoint.options.head, metrics)]
-        self.models += [ServedModel(options, None, metrics) for options in others]
+        zero_shot = DecideTask(list_options=endpoint.options.list_options)
+        self.models = [ServedModel(first, replace(zero_shot, head=endpoint.options.head), metrics)]
+        self.models += [ServedModel(options, zero_shot, metrics) for options in others]
         self.models[0].load().result()
 
     def find(self, name: str | None) -> ServedModel:
@@ -101,13 +102,6 @@ class Catalog:
             return self.models[0]
         known = ", ".join(repr(served.name) for served in self.models)
         raise HTTPException(404, f"model: {name!r:.200} is not served; these are: {known}")
-
-
-def check_first_model(endpoint: Endpoint) -> bool:
-    """Raise `UsageError` before Ray starts if it will not do. Says whether it can score."""
-    model = Model(endpoint.models[0])
-    DecideTask(head=endpoint.options.head)._check(model)
-    return not model.agentjev_weights
 
 
 def _warm_up(scorer: Scorer) -> None:

@@ -31,6 +31,7 @@ class Limits:
 @dataclass(frozen=True)
 class ServeOptions:
     head: str | None = option(None, help="A head from `prefixscore fit`, for the first model.")
+    list_options: bool = option(False, help="Show the options in a zero-shot decision's prompt.")
     trace: bool = option(False, help="Keep the latest calls, at /api/backend-traces.")
     max_traces: int = option(100, minimum=1, help="How many calls --trace keeps.")
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict
 
 from prefixscore._errors import RowError
@@ -28,7 +28,7 @@ _EXAMPLE: dict[str, Any] = {
 class NamedQuestion(BaseModel):
     type: Literal["noul", "choice", "score"]
     instructions: Content | None = None
-    criteria: dict[str, Content | None] | list[Content] | None = None
+    criteria: SkipValidation[dict[str, Content | None] | list[Content] | None] = None
 
 
 class SystemOneBody(BaseModel):

@@ -1,6 +1,7 @@
 import ipaddress
 import json
 import logging
+import os
 import shlex
 import socket
 import sys
@@ -14,7 +15,8 @@ from prefixscore._cli.display import print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
 from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeOptions
-from prefixscore._model import ModelOptions
+from prefixscore._model import Model, ModelOptions
+from prefixscore._models.head_files import read_head_folder
 
 _SCORE_EXAMPLE = {"prompt": "The capital of Italy is", "candidates": [" Rome", " Paris"]}
 _DECISION_EXAMPLE = {
@@ -39,13 +41,15 @@ def serve(
 ) -> None:
     """Answer over HTTP. --model may be repeated: the first is the default."""
     from prefixscore._cluster.startup import connected
-    from prefixscore._http.models import check_first_model
 
     endpoint = Endpoint(models, options, limits)
     address, port = _free_address(host, port)
     if metrics_port:
         _free_address("127.0.0.1", metrics_port)
-    can_score = check_first_model(endpoint)
+    # Only checks that need no torch, which would add seconds to every start. The replica does all.
+    first = Model(endpoint.models[0])
+    if options.head:
+        read_head_folder(os.path.expanduser(options.head)).check_fitted_on(first.identity())
     if not endpoint.api_key and not ipaddress.ip_address(address).is_loopback:
         print(f"Anyone who can reach {host} may call: set {API_KEY_VARIABLE}.", file=sys.stderr)
 
@@ -58,7 +62,7 @@ def serve(
         logging.getLogger("ray.serve").disabled = True
         with serving(endpoint, address, port, private=private):
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            lines = [("Ready", url), ("Try", _curl_line(url, endpoint, can_score=can_score))]
+            lines = [("Ready", url), ("Try", _curl_line(url, endpoint, first))]
             if metrics_port:
                 lines.append(("Metrics", f"http://127.0.0.1:{metrics_port}/metrics"))
             print_lines(lines)
@@ -78,7 +82,8 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
         raise UsageError(f"cannot listen on port {port} of {host}: {cause}") from error
 
 
-def _curl_line(url: str, endpoint: Endpoint, *, can_score: bool) -> str:
-    route, body = ("score", _SCORE_EXAMPLE) if can_score else ("evaluate", _DECISION_EXAMPLE)
+def _curl_line(url: str, endpoint: Endpoint, first: Model) -> str:
+    decides = endpoint.options.head or first.source.file("temperatures.json")  # AgentJev's
+    route, body = ("evaluate", _DECISION_EXAMPLE) if decides else ("score", _SCORE_EXAMPLE)
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if endpoint.api_key else ""
     return f"curl {shlex.quote(f'{url}/api/{route}')}{key} -d {shlex.quote(json.dumps(body))}"

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -86,10 +86,10 @@ class EncodeTask(QuestionsTask[Labelled]):
 def _as_row(
     row: Labelled, vectors: list[np.ndarray], zero_shot: list[list[float]]
 ) -> Result | RowError:
-    if not all(np.isfinite(values).all() for values in (*vectors, *zero_shot)):
+    if not np.isfinite(np.concatenate([*vectors, *zero_shot])).all():
         return RowError(NOT_FINITE)
     kinds = [question.type for question in row.request.questions]
-    encoded = zip(kinds, row.golds, vectors, zero_shot or [None] * len(kinds), strict=True)
+    encoded = zip_longest(kinds, row.golds, vectors, zero_shot)
     return {"encoded_questions": list(encoded), "state_draw": row.draw}
 
 

@@ -93,8 +93,8 @@ def _uncentred(trained: nn.Module, mean: Tensor) -> CandidateHead:
     """A copy that gives for `v` what `trained` gives for `v - mean`."""
     head = copy.deepcopy(trained).eval()
     assert isinstance(head, CandidateHead)
-    head.proj_in.bias -= head.proj_in.weight @ mean
-    head.proj_out.bias -= mean
+    head.proj_in.bias.sub_(head.proj_in.weight @ mean)
+    head.proj_out.bias.sub_(mean)
     return head
 
 

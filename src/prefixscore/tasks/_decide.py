@@ -154,7 +154,8 @@ class DecideTask(QuestionsTask[DecideRequest]):
                 tally["bad gold"] += len(row[answers])
                 continue
             for question, answer in zip(questions, row[answers], strict=True):
-                predicted = [entry["probability"] for entry in answer["distribution"]]
+                shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
+                predicted = [shares[key] for key in question.keys]
                 try:
                     tally.update(judge(predicted, question.gold_distribution()))
                 except RowError:

@@ -27,7 +27,7 @@ from prefixscore._text.tokenizer import Tokenizer
 __all__ = ["PrefixScoreLM"]
 
 _Ids = Sequence[int] | np.ndarray
-_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
+_DTYPE_ALIASES: dict[Any, Any] = {"float": "float32", "half": "float16"}
 _MOST_PATH_TOKENS = 1 << 22
 _PASSES_PER_CALL = 16
 
@@ -67,7 +67,7 @@ class PrefixScoreLM(TemplateLM):
             adapter=peft,
             trust_remote_code=trust_remote_code,
             device="auto" if device == "cuda:0" else device,  # lm-eval's default, GPU or not
-            dtype=_DTYPE_ALIASES.get(dtype, dtype),
+            dtype=_DTYPE_ALIASES.get(dtype) or dtype,
             sharing=sharing,
             max_batch_tokens=max_batch_tokens,
             **cache,

@@ -137,6 +137,12 @@ def test_a_malformed_line_is_one_failed_row(score, tmp_path):
     assert [error.split(": ")[1] for error in errors] == [f"line {n}" for n in (3, 4, 5, 6)]
 
 
+def test_a_space_after_each_delimiter_is_dropped_only_if_the_rows_have_it_too(tmp_path):
+    for row, prompt in (('1, " a, b", []', " a, b"), ("1, a,[]", " a")):
+        (tmp_path / "in.csv").write_text(f"id, prompt, candidates\n{row}\n")
+        assert read(tmp_path / "in.csv")["prompt"].to_pylist() == [prompt]
+
+
 def test_a_row_with_too_many_cells_fails_alone(tmp_path):
     (tmp_path / "in.csv").write_text('prompt,candidates\nwell, no,["a"]\nfine,["a"]\n')
     errors = read(tmp_path / "in.csv")[READ_ERROR].to_pylist()

@@ -19,6 +19,19 @@ from tests.support import ROOT
 
 ROWS = 1500
 
+# `ray start --address` refuses to join while Ray is held to 127.0.0.1.
+WORKER = """
+import os, signal, sys
+os.environ["RAY_AUTH_MODE"] = "token"
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+address = f"127.0.0.1:{sys.argv[1]}"
+options = dict(node_ip_address="127.0.0.1", num_cpus=1, dashboard_agent_listen_port=0)
+node = Node(RayParams(gcs_address=address, **options), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
+
 
 @pytest.fixture
 def cluster():
@@ -27,24 +40,31 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")}
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        environment |= {"HOME": home, "RAY_TMPDIR": home, "PATH": path}
+        environment |= {"HOME": home, "RAY_TMPDIR": home, "PATH": path, "PYTHONUNBUFFERED": "1"}
         subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True)
 
         @contextmanager
-        def node(name, *flags):
-            log = Path(home, name)
-            agent = f"--dashboard-agent-listen-port={free_port()}"
-            command = ["ray", "start", "--block", "--num-cpus=1", agent, *flags]
-            with log.open("w") as file, started(command, env=environment, stdout=file) as process:
-                wait_until(lambda: "Ray runtime started" in log.read_text(), process)
+        def node(*command):
+            log = Path(home, "log")
+            with (
+                log.open("w") as file,
+                started(command, env=environment, stdout=file) as process,
+            ):
+                try:
+                    wait_until(lambda: "Ray runtime started" in log.read_text(), process)
+                finally:
+                    print(log.read_text())
                 yield process
 
         port, dashboard = free_port(), free_port()
-        ports = f"--port={port}", f"--dashboard-port={dashboard}"
-        environment |= {"PYTHONUNBUFFERED": "1"}
+        ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
+        ports += [
+            f"--{name}-port={free_port()}"
+            for name in ("ray-client-server", "dashboard-agent-listen")
+        ]
         with (
-            node("head", "--head", *ports, f"--ray-client-server-port={free_port()}"),
-            node("worker", f"--address=127.0.0.1:{port}") as worker,
+            node("ray", "start", "--head", "--block", "--num-cpus=1", *ports),
+            node(sys.executable, "-c", WORKER, port) as worker,
         ):
             yield SimpleNamespace(environment=environment, dashboard=dashboard, worker=worker)
 
@@ -64,7 +84,8 @@ def test_the_readmes_job_survives_the_loss_of_a_node(cluster, tiny_model, tmp_pa
     with started(command, env=cluster.environment, cwd=ROOT) as job:
         wait_until(lambda: len(written(out)) >= 10, job)
         node = family(cluster.worker)
-        assert any("ScorerActor" in " ".join(process.cmdline()) for process in node)
+        titles = [" ".join(process.cmdline())[:80] for process in node]
+        assert any("ScorerActor" in title for title in titles)
         kill(node)
         assert len(written(out)) < ROWS // 10
         log, _ = job.communicate(timeout=300)

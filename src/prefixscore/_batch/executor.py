@@ -6,7 +6,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from prefixscore._batch.stages import PartReader, PartScorer, Plan, write_part
+from prefixscore._batch.stages import PartReader, PartScorer, Plan
 from prefixscore._model import Model
 
 
@@ -27,7 +27,7 @@ class InProcess:
         return self.model.device.type == "cuda"
 
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
-        read, score = PartReader(plan.inputs, plan.manifest), PartScorer(plan.model, plan.task)
+        read = PartReader(plan.inputs, plan.manifest)
+        score = PartScorer(plan.model, plan.task, plan.output, plan.manifest)
         for part in parts:
-            scored = score(read(pa.table({"part": [part]})))
-            yield write_part(scored, plan.output, plan.manifest.job_id, plan.manifest.parts)
+            yield score(read(pa.table({"part": [part]})))

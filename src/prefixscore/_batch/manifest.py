@@ -11,6 +11,7 @@ from prefixscore._errors import UsageError
 from prefixscore._options import flag
 
 FORMAT_VERSION = 1
+_FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
         yield (
             _changed("the model's revision", stored.revision, asked.revision)
             if same_name
-            else _changed("--model", stored.model, asked.model)
+            else _changed("the model", stored.model, asked.model)
         )
     if stored.adapter_revision != asked.adapter_revision:
         yield _changed("the adapter's revision", stored.adapter_revision, asked.adapter_revision)
@@ -82,7 +83,7 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
         before, now = stored.settings.get(name), asked.settings.get(name)
         # An option newer than the manifest is absent there, which means off.
         if before != now and (name in stored.settings or now):
-            yield _changed(flag(name), before, now)
+            yield _changed(flag(_FROM_FILES.get(name, name)), before, now)
 
     before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
     for path in sorted(before.keys() | now.keys()):

@@ -70,15 +70,15 @@ class OutputFolder:
         except (OSError, pa.ArrowException):
             return None
 
-    def write_part(self, name: str, job_id: str, table: pa.Table) -> None:
+    def write_part(self, manifest: Manifest, part: int, table: pa.Table) -> None:
         if self.location.is_local and not (self.location / MANIFEST).info().is_file:
             raise UsageError(f"{self.location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
         sink = pa.BufferOutputStream()
         schema = table.schema.remove_metadata()
         with pq.ParquetWriter(sink, schema, compression="zstd", write_page_checksum=True) as writer:
             writer.write_table(table)
-            writer.add_key_value_metadata({_JOB_KEY: job_id})
-        self.write(name, sink.getvalue())
+            writer.add_key_value_metadata({_JOB_KEY: manifest.job_id})
+        self.write(part_name(part, manifest.parts), sink.getvalue())
 
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
         target = self.location / name

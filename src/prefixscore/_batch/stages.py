@@ -1,8 +1,7 @@
-"""A part's three stages: read, score, write. Its number and summary ride in table metadata."""
+"""A part's two stages: it is read, then it is scored and stored."""
 
 import json
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,13 +9,13 @@ import pyarrow as pa
 
 from prefixscore._batch.inputs import Inputs, RowReader
 from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import OutputFolder, part_name
+from prefixscore._batch.output import OutputFolder
 from prefixscore._batch.summary import Summary, summarize
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
 from prefixscore.tasks._task import Task
 
-_PART, _SUMMARY = b"prefixscore.part", b"prefixscore.summary"
+_PART = b"prefixscore.part"
 
 
 @dataclass(frozen=True)
@@ -43,30 +42,29 @@ class PartReader:
 
 
 class PartScorer(Scorer):
-    """A `Scorer` that also reports on each part. `on_start` is told a part's number first."""
+    """A `Scorer` that stores each part before it takes the next, and gives a receipt for it.
+
+    With a separate writing stage, scored parts would queue up in memory, for a crash to lose.
+    """
 
     def __init__(
-        self, model: ModelOptions, task: Task[Any], on_start: Callable[[int], None] | None = None
+        self, model: ModelOptions, task: Task[Any], output: OutputFolder, manifest: Manifest
     ) -> None:
         super().__init__(task=task, **asdict(model))
-        self._on_start = on_start
+        self._output, self._manifest = output, manifest
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        part, before, started = table.schema.metadata[_PART], asdict(self.stats), time.time()
-        if self._on_start:
-            self._on_start(int(part))
+        part, before, started = part_of(table), asdict(self.stats), time.time()
         table = super().__call__(table)
+        self._output.write_part(self._manifest, part, table)
         summary = summarize(self._task, table)
         summary.tokens.update({name: n - before[name] for name, n in asdict(self.stats).items()})
         summary.mode, summary.mode_reason, summary.started = self.mode, self.mode_reason, started
-        return table.replace_schema_metadata({_PART: part, _SUMMARY: json.dumps(vars(summary))})
+        return pa.table({"part": [part], "summary": [json.dumps(vars(summary))]})
 
 
-def write_part(table: pa.Table, output: OutputFolder, job_id: str, parts: int) -> pa.Table:
-    """Store a scored part, and give a receipt for `read_receipt`."""
-    part = int(table.schema.metadata[_PART])
-    output.write_part(part_name(part, parts), job_id, table)
-    return pa.table({"part": [part], "summary": [table.schema.metadata[_SUMMARY]]})
+def part_of(table: pa.Table) -> int:
+    return int(table.schema.metadata[_PART])
 
 
 def read_receipt(receipt: pa.Table) -> tuple[int, Summary]:

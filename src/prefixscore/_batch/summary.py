@@ -47,7 +47,9 @@ def summarize(task: Task[Any], table: pa.Table) -> Summary:
         *table.select(names).filter(failed).to_pydict().values(), strict=True
     ):
         summary.failures[_cause(error)] += 1
-        summary.examples.setdefault(_cause(error), f"row {row} of {file}: {error}")
+        summary.examples.setdefault(
+            _cause(error), f"row {row} of {file}{error.removeprefix(_cause(error))}"
+        )
     warnings = pc.list_flatten(table[task.column_prefix + "warnings"])
     summary.warnings.update(map(_cause, warnings.to_pylist()))
     return summary

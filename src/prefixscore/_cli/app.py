@@ -1,6 +1,7 @@
 """The entry point, and the one place where errors become messages and exit statuses."""
 
 import importlib
+import io
 import logging
 import pkgutil
 import signal
@@ -42,6 +43,8 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     quiet_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a summary quotes the user's text
     log = logging.getLogger("prefixscore")
     log.addHandler(logging.StreamHandler())
     log.propagate = False

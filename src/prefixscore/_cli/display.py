@@ -68,7 +68,7 @@ def print_summary(
     lines += task._report(summary.tally)
     if summary.mode:
         lines.append(("Mode", f"{summary.mode}: {summary.mode_reason}"))
-    if computed := summary.tokens["computed_tokens"]:
+    if summary.mode and (computed := summary.tokens["computed_tokens"]):
         paths, cached = summary.tokens["path_tokens"], summary.tokens["cached_tokens"]
         saved = f"{computed:,} computed ({paths / computed:.1f} times fewer)"
         lines.append(("Tokens", f"{paths:,} in paths, {saved}, {cached:,} from the cache"))

@@ -1,12 +1,11 @@
-"""The batch pipeline on Ray Data: part numbers -> readers -> `Scorer` actors -> writers."""
+"""The batch pipeline on Ray Data: part numbers -> readers -> `Scorer` actors."""
 
 import logging
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,11 +16,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from prefixscore._batch.job import JobOptions
 from prefixscore._batch.locations import SHARE_ADVICE
 from prefixscore._batch.output import MANIFEST
-from prefixscore._batch.stages import PartReader, PartScorer, Plan, write_part
+from prefixscore._batch.stages import PartReader, PartScorer, Plan, part_of
 from prefixscore._cluster.pool import plan_pool
 from prefixscore._errors import RunError, UsageError, first_line
-from prefixscore._model import ModelOptions, quiet_libraries
-from prefixscore.tasks._task import Task
+from prefixscore._model import quiet_libraries
 
 _TRIES_PER_PART = 3
 _RETRIES = {"max_restarts": 32, "max_task_retries": 16}
@@ -44,7 +42,7 @@ class RayExecutor:
         here = _on_node(ray.get_runtime_context().get_node_id())
         attempts = ray.remote(_Attempts).options(num_cpus=0, **here).remote()
         try:
-            dataset = self._dataset(plan, parts, partial(_count_attempt, attempts))
+            dataset = self._dataset(plan, parts, attempts)
             for bundle in dataset.iter_internal_ref_bundles():
                 yield from ray.get(bundle.block_refs)
         except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as error:
@@ -52,14 +50,14 @@ class RayExecutor:
         finally:
             ray.kill(attempts)
 
-    def _dataset(self, plan: Plan, parts: list[int], on_start: Callable[[int], None]) -> Any:
+    def _dataset(self, plan: Plan, parts: list[int], attempts: Any) -> Any:
         pool, manifest = self._pool, plan.manifest
         largest = min(pool.largest or len(parts), len(parts))
         initial = min(pool.initial, largest)
         model = plan.model
         if model.device == "auto":
             model = replace(model, device="cuda" if pool.gpus else "cpu")
-        # Each block is one whole part. Readers and writers take no CPU, or the pool could
+        # Each block is one whole part. Readers take no CPU, or the pool could
         # hold them all and starve its own input.
         whole: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
         return (
@@ -74,10 +72,10 @@ class RayExecutor:
             )
             .map_batches(
                 ScorerActor,
-                fn_constructor_args=(model, plan.task, on_start, max(1, int(pool.cpus))),
+                fn_constructor_args=(model, plan.task, plan.output, manifest),
+                fn_constructor_kwargs={"attempts": attempts, "threads": max(1, int(pool.cpus))},
                 compute=ray.data.ActorPoolStrategy(
-                    min_size=initial if self._private else 1,
-                    initial_size=initial,
+                    min_size=initial,
                     max_size=largest,
                     max_tasks_in_flight_per_actor=2,
                 ),
@@ -85,14 +83,6 @@ class RayExecutor:
                 num_gpus=pool.gpus,
                 **whole,
                 **_RETRIES,
-            )
-            .map_batches(
-                write_part,
-                fn_args=(plan.output, manifest.job_id, manifest.parts),
-                compute=ray.data.TaskPoolStrategy(size=1 + initial // 4),
-                num_cpus=0,
-                max_retries=_RETRIES["max_task_retries"],
-                **whole,
             )
         )
 
@@ -114,23 +104,24 @@ class RayExecutor:
 
 
 class ScorerActor(PartScorer):
-    def __init__(
-        self, model: ModelOptions, task: Task[Any], on_start: Callable[[int], None], threads: int
-    ) -> None:
+    def __init__(self, *arguments: Any, attempts: Any, threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)  # an inherited OMP_NUM_THREADS=1 would win otherwise
         quiet_libraries()
+        self._attempts = attempts
         # Ray reduces a constructor's error to text, so it is raised from the first call instead.
         self._failure: UsageError | None = None
         try:
-            super().__init__(model, task, on_start)
+            super().__init__(*arguments)
         except UsageError as error:
             self._failure = error
 
     def __call__(self, table: pa.Table) -> pa.Table:
         if self._failure:
             raise self._failure
+        if ray.get(self._attempts.add.remote(part_of(table))) > _TRIES_PER_PART:
+            raise _DeadlyPartError(part_of(table))
         return super().__call__(table)
 
 
@@ -147,11 +138,6 @@ class _Attempts:
 
 class _DeadlyPartError(Exception):
     """Its argument is the number of a part that keeps killing its actor."""
-
-
-def _count_attempt(attempts: Any, part: int) -> None:
-    if ray.get(attempts.add.remote(part)) > _TRIES_PER_PART:
-        raise _DeadlyPartError(part)
 
 
 def _unseen(paths: list[str]) -> list[str]:

@@ -30,6 +30,8 @@ def connected(metrics_port: int | None = None) -> Iterator[bool]:
     address = os.environ.get("RAY_ADDRESS", "local")
     private = address in ("", "local")
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # its core writes to our stderr
+    # Readers keep pace with the model, instead of first filling half of the object store.
+    os.environ.setdefault("RAY_DATA_DOWNSTREAM_CAPACITY_OBJECT_STORE_BUDGET_UTIL_THRESHOLD", "0")
     if private:
         os.environ.update(QUIET_ENVIRONMENT)
         # With no token given, Ray would store one in the user's home.
@@ -39,7 +41,7 @@ def connected(metrics_port: int | None = None) -> Iterator[bool]:
     import ray
 
     try:
-        with _keeping_sigterm_handler():
+        with _keeping_sigterm_handler(), _stderr_discarded():
             _start_private(metrics_port) if private else _join(address)
         yield private
     finally:
@@ -75,6 +77,19 @@ def _join(address: str) -> None:
         raise UsageError(
             f"cannot join the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}"
         ) from error
+
+
+@contextlib.contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    """Ray's core announces itself on the file descriptor. A failure is raised all the same."""
+    ours = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(ours, 2)
+        os.close(ours)
 
 
 def _descendants() -> list[Any]:

@@ -157,7 +157,9 @@ class ScoreTask(Task[ScoreRequest]):
         return f"{self.candidate_prefix}{candidate}{self.candidate_suffix}"
 
     def _token_ids(self, prompt: Any, candidates: list[Any]) -> tuple[Tokens, list[Tokens]]:
-        ids = _as_ids(prompt, "bad prompt: expected text or token ids (messages need --chat)")
+        ids = _as_ids(
+            prompt, "bad prompt: expected text or token ids (messages need the chat option)"
+        )
         if self.candidate_prefix or self.candidate_suffix or self.normalize == "char":
             raise RowError("bad candidates: token ids have no characters to count or add text to")
         complaint = "bad candidates: after a prompt of token ids, each must be token ids too"

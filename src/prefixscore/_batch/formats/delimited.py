@@ -20,6 +20,7 @@ from prefixscore._batch.locations import Location
 from prefixscore.tasks._rows import READ_ERROR
 
 _LINES_SEARCHED_FOR_HEADER = 30
+_LONGEST_CELL = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class DelimitedShard(Shard):
     encoding: str
     delimiter: str
     header_lines: int
+    spaced: bool
+    """Whether a space follows each delimiter, as in `a, b`."""
     quoted: bool = True
 
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
@@ -37,12 +40,13 @@ class DelimitedShard(Shard):
 
     def records(self, location: Location) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank, with the number of its first line."""
-        csv.field_size_limit(2**31 - 1)
+        csv.field_size_limit(_LONGEST_CELL)
         with open_text(location, self.encoding) as text:
             reader = csv.reader(
                 islice(text, self.header_lines, None),
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+                skipinitialspace=self.spaced,
                 strict=True,
             )
             line = self.header_lines + 1
@@ -65,13 +69,19 @@ class DelimitedShard(Shard):
 
 
 def scan_delimited(location: Location, wanted: Wanted) -> Shard:
+    csv.field_size_limit(_LONGEST_CELL)
     encoding = detect_encoding(location)
-    header_lines, delimiter, names = _find_header(location, encoding, wanted)
+    with open_text(location, encoding) as text:
+        lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
+    header_lines, delimiter, names = _find_header(location, lines, wanted)
+    spaced = len(names) > 1 and _is_spaced(lines[header_lines - 1 :][:2], delimiter)
+    note = f"{location} has a space after each delimiter; dropping those." if spaced else None
     shard = DelimitedShard(
         rows=0,
         schema=pa.schema((name, pa.string()) for name in names),
         decoded_bytes=0,
-        note=encoding_note(location, encoding),
+        note=encoding_note(location, encoding) or note,
+        spaced=spaced,
         encoding=encoding,
         delimiter=delimiter,
         header_lines=header_lines,
@@ -92,14 +102,19 @@ def _measured(shard: DelimitedShard, location: Location) -> DelimitedShard:
     return replace(shard, rows=rows, decoded_bytes=size)
 
 
-def _find_header(location: Location, encoding: str, wanted: Wanted) -> tuple[int, str, list[str]]:
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    rows = csv.reader(lines, delimiter=delimiter)
+    return all(cell.startswith(" ") for cells in rows for cell in cells[1:])
+
+
+def _find_header(
+    location: Location, lines: list[str], wanted: Wanted
+) -> tuple[int, str, list[str]]:
     """The first line that names the most required columns: its number, delimiter and names."""
-    with open_text(location, encoding) as text:
-        lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
     best, header = (-1, 0, 0), (0, ",", list[str]())
     for number, line in enumerate(lines, start=1):
         for delimiter in "\t,;|" if ".tsv" in location.path.lower() else ",;\t|":
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             names = match_names([cell.strip() for cell in cells], wanted.columns)
             found = sum(any(name in names for name in choices) for choices in wanted.required)
             if any(names) and (rank := (found, -number, len(names))) > best:

@@ -1,3 +1,4 @@
+import logging
 import re
 from dataclasses import replace
 from typing import Annotated
@@ -13,6 +14,8 @@ from prefixscore._model import ModelOptions
 from prefixscore._text.template import expand_escapes
 from prefixscore.tasks._rows import parse_list
 from prefixscore.tasks._score import ScoreTask
+
+_log = logging.getLogger(__name__)
 
 CandidatesFile = Annotated[
     str | None, typer.Option(help="The same candidates for every row: one a line, or a JSON list.")
@@ -57,4 +60,6 @@ def _read_candidates(path: str) -> list[str]:
             raise UsageError(f"{path} is not a valid JSON list") from error
     if not candidates or not all(isinstance(candidate, str) for candidate in candidates):
         raise UsageError(f"{path} must hold candidates as text: one a line, or a JSON list")
+    if padded := [candidate for candidate in candidates if candidate != candidate.rstrip(" ")]:
+        _log.warning("In %s, %r ends in a space, which is scored too.", path, padded[0])
     return candidates

@@ -60,7 +60,8 @@ class KVFork:
         output = self.model(torch.tensor([paths[0][:fork]], device=device), logits_to_keep=1)
         first = output.logits[0, -1].float().log_softmax(-1)
         values = [[value] for value in first[[path[fork] for path in paths]].tolist()]
-        [cache] = (value for name, value in output.items() if name != "logits")
+        # Releases of transformers differ in what they call the cache.
+        [(keyword, cache)] = (item for item in output.items() if item[0] != "logits")
 
         longer = [index for index, path in enumerate(paths) if len(path) > fork + 1]
         longer.sort(key=lambda index: len(paths[index]))
@@ -70,7 +71,7 @@ class KVFork:
             ids = torch.nn.utils.rnn.pad_sequence(endings, batch_first=True).to(device)
             forked = copy.deepcopy(cache)
             forked.batch_repeat_interleave(len(batch))
-            logits = self.model(ids[:, :-1], past_key_values=forked).logits
+            logits = self.model(ids[:, :-1], **{keyword: forked}).logits
             picked = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0].tolist()
             for index, ending, row in zip(batch, endings, picked, strict=True):
                 values[index] += row[: len(ending) - 1]

@@ -1,6 +1,6 @@
 """Score candidates after a prompt with a language model, never computing a shared prefix twice.
 
-The public API is what `__all__` lists here, in `prefixscore.tasks` and in `prefixscore.samples`.
+The public API is what `__all__` lists here and in `tasks`, `samples`, `harness` and `serve`.
 """
 
 from prefixscore._errors import RowError, UsageError

@@ -75,7 +75,7 @@ class Scorer:
 
     @property
     def mode(self) -> str | None:
-        """ "shared" or "plain"; None if the task runs no causal model."""
+        """Either "shared" or "plain"; None if the task runs no causal model."""
         return self._model.running.mode if self._model.running else None
 
     @property

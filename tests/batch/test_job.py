@@ -159,6 +159,14 @@ class TestResume:
         assert "the model's revision was" in run.err and f"{rows} has changed" in run.err
         assert run.status == 2 and written(out) == before
 
+    def test_a_job_that_wrote_nothing_is_not_in_the_way(self, score, rows, out, tmp_path, scorer):
+        broken = save_model(tmp_path / "broken", tiny_module())
+        (tmp_path / "broken" / "model.safetensors").write_bytes(b"torn")
+        run = score(rows, model=broken)
+        assert run.status == 2 and "cannot load the weights" in run.err
+        assert score(rows).status == 0
+        assert_complete(out, scorer, 20)
+
     def test_overwrite_removes_only_our_files(self, score, rows, out):
         score(rows, "--rows-per-part", 2)
         (out / "notes.txt").write_text("mine")

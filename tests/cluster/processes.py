@@ -1,7 +1,6 @@
 """Processes that a test starts, watches and ends."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
@@ -9,12 +8,6 @@ import time
 import psutil
 
 PREFIXSCORE = [sys.executable, "-m", "prefixscore"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, process, seconds=240):

@@ -14,7 +14,8 @@ import pytest
 import yaml
 
 from tests.batch.jobs import assert_complete, save_rows, written
-from tests.cluster.processes import family, free_port, kill, started, wait_until
+from tests.cluster.processes import family, kill, started, wait_until
+from tests.http.servers import free_port
 from tests.support import ROOT
 
 ROWS = 1500

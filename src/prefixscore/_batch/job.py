@@ -61,11 +61,11 @@ def run_job(
 
     with output.locked():
         stored = output.read_manifest()
-        resuming = stored is not None and not options.overwrite
-        if stored and resuming:
-            manifest = _adopt(stored, manifest, output)
-        elif not stored:
+        if stored is None:
             _check_free(output, overwrite=options.overwrite)
+        elif not options.overwrite and _can_resume(stored, manifest, output):
+            manifest = stored
+        resuming = manifest is stored
         summary, pending = _take_stock(output, manifest, task) if resuming else (Summary(), None)
 
         if pending != []:
@@ -110,14 +110,16 @@ def _describe(inputs: Inputs, model: Model, task: Task[Any], options: JobOptions
     )
 
 
-def _adopt(stored: Manifest, asked: Manifest, output: OutputFolder) -> Manifest:
-    if found := list(differences(stored, asked)):
+def _can_resume(stored: Manifest, asked: Manifest, output: OutputFolder) -> bool:
+    """A different job is refused, unless it never got as far as writing anything."""
+    found = list(differences(stored, asked))
+    if found and any(name.endswith(".parquet") for name in output.names()):
         listed = "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if found[5:] else "")
         raise UsageError(
             f"{output.location} holds a different job: {listed}. "
             "Choose another OUTPUT, or pass --overwrite to replace it"
         )
-    return stored
+    return not found
 
 
 def _check_free(output: OutputFolder, *, overwrite: bool) -> None:

@@ -56,6 +56,8 @@ class Pass:
     """Which of the earlier and new tokens a later pass needs."""
     store: Callable[[int, KeyValue], None] | None
     """Takes each layer's new keys and values for the prefix cache."""
+    read_rows: Tensor
+    """Which of the new tokens are read. The last layer's output is of no use for the others."""
     kept: list[KeyValue] = field(default_factory=list)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:

@@ -1,7 +1,7 @@
 """An unmodified Hugging Face model, seen as a body that gives hidden states and a head."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -46,8 +46,11 @@ class Backbone:
         return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
 
     def run_pass(self, tokens: Tensor, depths: Tensor, forest_pass: Pass) -> Tensor:
-        """The final hidden states of a run of forest nodes."""
-        with _replaced(self.body.config, "_attn_implementation", IMPLEMENTATION):
+        """The final hidden states of the pass's read rows."""
+        with (
+            _replaced(self.body.config, "_attn_implementation", IMPLEMENTATION),
+            _only_on_rows(self._last_feed_forward, forest_pass.read_rows),
+        ):
             output = self.body(
                 input_ids=tokens[None],
                 position_ids=depths[None],
@@ -58,7 +61,7 @@ class Backbone:
             )
         if not forest_pass.kept:
             raise CannotShareError("its attention does not go through the attention interface")
-        return output.last_hidden_state[0]
+        return output.last_hidden_state[0, forest_pass.read_rows]
 
     def read(self, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
         """Run the head on `states`; see `read_targets`."""
@@ -72,6 +75,14 @@ class Backbone:
         blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
         with _replaced(self.body, "forward", lambda *_, **__: output):
             return self.model(input_ids=blanks, use_cache=False).logits[0]
+
+    @cached_property
+    def _last_feed_forward(self) -> Any:
+        """The last layer's MLP, if it is a plain one: nothing after it mixes tokens."""
+        layers = getattr(self.body, "layers", None) or [None]
+        mlp = getattr(layers[-1], "mlp", None)
+        plain = isinstance(getattr(mlp, "down_proj", None), torch.nn.Linear)
+        return mlp if plain else None
 
     @cached_property
     def _body_output_type(self) -> Any:
@@ -92,6 +103,19 @@ def _find_body(model: Any) -> Any:
         if body is not model and hasattr(body, "get_input_embeddings"):
             return body
     return model
+
+
+def _only_on_rows(module: Any, rows: Tensor) -> AbstractContextManager[None]:
+    """Run a token-wise module on `rows` alone, with zeros for the other tokens."""
+    if module is None:
+        return nullcontext()
+    forward = module.forward
+
+    def on_rows(states: Tensor) -> Tensor:
+        output = forward(states.index_select(-2, rows))
+        return output.new_zeros(states.shape).index_copy_(-2, rows, output)
+
+    return _replaced(module, "forward", on_rows)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixscore._engine.allocator import keep_freed_memory
 from prefixscore._engine.attention import Kernel
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.cache import PrefixCache
@@ -32,6 +33,8 @@ class Engine:
     ) -> None:
         self.backbone, self.stats = backbone, stats
         self._lock = threading.Lock()
+        if backbone.device.type == "cpu":
+            keep_freed_memory()
         self._plain = PlainMode(backbone, stats)
         self._limit = length_limit(backbone)
         self._longest_shared = self._limit.tokens if self._limit else 1 << 62

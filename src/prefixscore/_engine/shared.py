@@ -96,6 +96,9 @@ class Run:
         needed[: len(cached)] = False  # the cache goes on holding those
         keep = np.flatnonzero(needed)
 
+        reads = self._reads_of(nodes)
+        read_nodes, rows = np.unique(forest.reads[reads], return_inverse=True)
+
         earlier = [lease.load(cached, device)] if lease and len(cached) else []
         if len(self.held_nodes):
             earlier.append(iter(self.held))
@@ -104,14 +107,12 @@ class Run:
             earlier,
             upload(keep, device),
             lease.storer(nodes, device) if lease else None,
+            upload(np.searchsorted(nodes, read_nodes), device),
         )
         tokens, depths = upload(np.stack([forest.token[nodes], forest.depth[nodes]]), device)
         states = backbone.run_pass(tokens, depths, forest_pass)
-
-        reads = self._reads_of(nodes)
         if len(reads):
-            read_nodes, rows = np.unique(forest.reads[reads], return_inverse=True)
-            reader(states[upload(np.searchsorted(nodes, read_nodes), device)], reads, rows)
+            reader(states, reads, rows)
 
         # Nothing above changed the run, so a pass that fails can be tried again.
         self.held_nodes, self.held = keys[keep], forest_pass.kept

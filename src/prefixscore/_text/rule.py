@@ -60,7 +60,7 @@ def fit_context(
 
 
 def check_vocabulary(row: EncodedRow, size: int) -> None:
-    if (highest := int(np.concatenate(row.paths).max())) >= size:
+    if (highest := max(path.max(initial=0) for path in row.paths)) >= size:
         raise RowError(f"unknown token: id {highest} is outside the model's vocabulary of {size}")
 
 

@@ -23,6 +23,7 @@ class ParquetShard(Shard):
                 for batch in file.iter_batches(BATCH_ROWS, [group], use_threads=False):
                     if start < len(batch):
                         table = pa.Table.from_batches([batch.slice(start)])
+                        table.validate(full=True)  # a text column may hold bytes that are not
                         yield table.rename_columns(self.schema.names)
                     start = max(0, start - len(batch))
 

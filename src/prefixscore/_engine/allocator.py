@@ -1,0 +1,20 @@
+"""The C allocator's settings for running a model on the CPU."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Let glibc hold up to 256 MiB of freed memory, unless the user has tuned it.
+
+    By default it returns each layer's activations to the system, and the next layer pays for
+    them again in page faults.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)

@@ -1,6 +1,7 @@
 """lm-eval's own command line gives the same numbers with `prefixscore` as with `hf`."""
 
 import json
+from functools import partialmethod
 from types import SimpleNamespace
 
 import pytest
@@ -37,7 +38,12 @@ TASKS = {
 
 
 @pytest.fixture
-def evaluate(cli, tiny_model, tmp_path):
+def evaluate(cli, tiny_model, tmp_path, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    # Indexing lm-eval's thousands of own tasks would take most of the time.
+    only_ours = partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", only_ours)
     rows = [
         {"text": text, "choices": ["billing", "a refund", "a"], "label": 1} for text in QUESTIONS
     ]

@@ -57,6 +57,13 @@ def test_greedy_tokens_are_found_in_any_block_of_the_vocabulary():
     assert scores.log_probs == near(eager_log_probs(module, tokens, 1))
 
 
+def test_of_tied_tokens_only_the_first_is_greedy():
+    module = tiny_module(vocab_size=5000)
+    module.lm_head.weight.data.zero_()
+    [scores] = make_engine(module).log_probs([path([5, 0, 1, 2048])])
+    assert scores.greedy.tolist() == [True, False, False]
+
+
 class TestPrefixCache:
     engine = make_engine(MODULE)
 
@@ -101,7 +108,9 @@ class TestTopK:
     def test_ten_thousand_candidates_need_few_nodes(self):
         # As with real labels, a few are far likelier than the rest.
         endings = np.random.default_rng(0).integers(3, 300, (10_000, 8))
-        likely = MODULE.generate(torch.tensor([[5, 6]]), max_new_tokens=2, do_sample=False)[0]
+        likely = MODULE.generate(torch.tensor([[5, 6]]), max_new_tokens=2, do_sample=False)[
+            0
+        ].tolist()
         row = [path([5, 6, *ending], 2) for ending in endings]
         row += [path(likely, 2), path(likely[:3], 2), path(likely, 2)]
         engine = make_engine(MODULE)

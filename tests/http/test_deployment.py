@@ -14,8 +14,6 @@ from prefixscore import UsageError
 from tests.http.servers import eventually, free_port
 from tests.support import ROOT, near
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray.*")
-
 
 def test_the_config_runs_under_serve_run(shared_ray, scorer, tiny_model, tmp_path):
     import ray

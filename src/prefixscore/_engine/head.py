@@ -31,20 +31,22 @@ def read_targets(
 
 
 def _reduce(blocks: Iterable[Tensor], rows: Tensor, targets: Tensor) -> Tensor:
-    peaks, sums, first = [], [], 0
+    peaks, tops, sums, first = [], [], [], 0
     picked = torch.zeros(len(rows), device=rows.device)
     for block in blocks:
         block = block.float()
         columns = (targets - first).clamp_(0, block.shape[1] - 1)
         picked = torch.where(targets >= first, block[rows, columns], picked)
-        peaks.append(block.amax(1))
-        sums.append(block.sub_(peaks[-1][:, None]).exp_().sum(1))
+        peak, top = block.max(1)
+        peaks.append(peak)
+        tops.append(top + first)
+        sums.append(block.sub_(peak[:, None]).exp_().sum(1))
         first += block.shape[1]
     block_peaks = torch.stack(peaks)
-    peak = block_peaks.amax(0)
+    peak, best_block = block_peaks.max(0)  # a tie goes to the first token, as in greedy decoding
+    top = torch.stack(tops).gather(0, best_block[None])[0]
     log_sum = (torch.stack(sums) * (block_peaks - peak).exp()).sum(0).log()
-    gap = picked - peak[rows]
-    return torch.stack([gap - log_sum[rows], (gap == 0).float()])
+    return torch.stack([picked - peak[rows] - log_sum[rows], (top[rows] == targets).float()])
 
 
 def linear_logits(head: torch.nn.Linear, states: Tensor) -> Iterator[Tensor]:

@@ -19,7 +19,7 @@ class Path:
 
 @dataclass(frozen=True, slots=True)
 class PathScores:
-    """For each scored token: its log-probability, and whether no token was likelier."""
+    """For each scored token: its log-probability, and whether it was the top token."""
 
     log_probs: NDArray[np.float64]
     greedy: NDArray[np.bool_]

@@ -63,16 +63,17 @@ def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> list[Path
         upcoming = firsts + np.add.reduceat(run.done[forest.reads], firsts, dtype=np.int64)
         finished = upcoming > lasts
 
-        # Each round looks wider and further ahead, so that there are few rounds.
-        reach = 1 << min(round_number // 2, 30)
+        # To keep rounds few, later ones take more branches, and a long-lived path longer strides.
+        width = 1 << min(round_number // 2, 30)
+        stride = np.maximum(1, (upcoming - firsts) // 2)
         alive, chosen = np.zeros_like(finished), np.zeros_like(finished)
         for contest, span in zip(contests, spans, strict=True):
             alive[span] = _could_win(totals[span], finished[span], contest.keep)
-            chosen[span] = _leaders(totals[span], alive[span], contest.keep * reach)
+            chosen[span] = _leaders(totals[span], alive[span], contest.keep * width)
         if not alive.any():
             break
         open_ends = forest.reads[lasts[alive]]
-        wanted = forest.reads[np.minimum(upcoming + reach - 1, lasts)[chosen]]
+        wanted = forest.reads[np.minimum(upcoming + stride - 1, lasts)[chosen]]
         if len(run.held_nodes) > mode.budget * _MOST_HELD:
             wanted, open_ends = open_ends, open_ends[:0]  # finish in one sweep, holding nothing
 

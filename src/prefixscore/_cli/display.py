@@ -32,7 +32,7 @@ class ProgressDisplay:
         if done := summary.rows - summary.resumed_rows:
             self.rate = done / max(time.time() - summary.started, 1e-3)
             left = timedelta(seconds=round((total - summary.rows) / self.rate))
-            text += f", {self.rate:,.1f} rows/s, {left} left"
+            text += f", {_per_second(self.rate)}, {left} left"
         else:
             text += ", loading the model"
         self._bar.update(self._task, description=text, completed=summary.rows, total=total)
@@ -73,8 +73,12 @@ def print_summary(
         saved = f"{computed:,} computed ({paths / computed:.1f} times fewer)"
         lines.append(("Tokens", f"{paths:,} in paths, {saved}, {cached:,} from the cache"))
     if rate:
-        lines.append(("Speed", f"{rate:,.1f} rows/s; {seconds:,.0f} s in all, with start-up"))
+        lines.append(("Speed", f"{_per_second(rate)}; {seconds:,.0f} s in all, with start-up"))
     print_lines([*lines, ("Output", re.sub(r"(?<=://)[^/]*@", "", output))])  # no credentials
+
+
+def _per_second(rows: float) -> str:
+    return f"{rows:,.1f} rows/s" if rows >= 1 else f"{rows:.3f} rows/s"
 
 
 def print_lines(lines: Iterable[tuple[str, str]]) -> None:

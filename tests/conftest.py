@@ -11,7 +11,7 @@ from prefixscore._model import quiet_libraries
 
 # Before anything imports Ray: no test may listen on, or talk to, anything but 127.0.0.1.
 os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_DATASETS_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
 quiet_libraries()
 

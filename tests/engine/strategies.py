@@ -1,4 +1,5 @@
 import numpy as np
+import torch
 from hypothesis import strategies as st
 
 from prefixscore._engine.backbone import Backbone
@@ -6,8 +7,19 @@ from prefixscore._engine.engine import Engine
 from prefixscore._engine.paths import Path, Stats
 
 
-def make_engine(module, *, share=True, budget=None, cache_bytes=0):
-    return Engine(Backbone(module), Stats(), share=share, budget=budget, cache_bytes=cache_bytes)
+def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1):
+    """Even tiny forests run in its lanes, as long as torch has that many threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(lanes)
+    try:
+        engine = Engine(
+            Backbone(module), Stats(), share=share, budget=budget, cache_bytes=cache_bytes
+        )
+    finally:
+        torch.set_num_threads(threads)
+    if engine.shared:
+        engine.shared.fewest_in_a_lane = 1
+    return engine
 
 
 def path(tokens, start=1):

@@ -84,9 +84,10 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scores_match_eager(family):
     mode, kind, settings = FAMILIES[family]
-    engine = make_engine(tiny_module(kind, **settings), budget=50, cache_bytes=1 << 20)
+    engine = make_engine(tiny_module(kind, **settings), budget=50, cache_bytes=1 << 20, lanes=2)
     found = SHORT if "run alone" in engine.reason else engine.mode
     assert found == mode, engine.reason
+    assert mode == PLAIN or engine.shared.lanes
 
     # Long paths come first, and some lengths lie around each threshold.
     paths = branching_paths(40) + branching_paths(30, seed=1)
@@ -96,9 +97,13 @@ def test_scores_match_eager(family):
         if p is paths[0] or settings is DYNAMIC:  # dynamic RoPE remembers earlier calls
             module = tiny_module(kind, **settings)
         expected.append(eager_log_probs(module, p.tokens, p.start))
-    for _ in ("cold", "from the cache"):
-        for scores, values in zip(engine.log_probs(paths), expected, strict=True):
-            assert scores.log_probs == near(values)
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        for _ in ("cold", "from the cache"):
+            for scores, values in zip(engine.log_probs(paths), expected, strict=True):
+                assert scores.log_probs == near(values)
+        if engine.shared:
+            engine.shared.cache.clear()
     assert (engine.stats.computed_tokens < engine.stats.path_tokens) == (mode != PLAIN)
 
 

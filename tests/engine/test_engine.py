@@ -11,9 +11,15 @@ from tests.engine.strategies import branching_paths, forests, make_engine, path
 from tests.support import eager_log_probs, near, tiny_module
 
 MODULE = tiny_module()
-SHARED, PLAIN = make_engine(MODULE), make_engine(MODULE, share=False)
+SHARED, PLAIN = make_engine(MODULE, lanes=3), make_engine(MODULE, share=False)
 LAYOUT = torch.inference_mode()(lambda: Probe(SHARED.backbone, 99).layout(TiledKernel))()
-BUDGETS = st.sampled_from([1, 2, 3, 7, 1000])
+# A budget and a thread count. With three threads, passes run side by side.
+SCHEDULES = st.sampled_from([(1, 1), (2, 1), (3, 1), (7, 1), (1000, 1), (3, 3), (7, 3), (1000, 3)])
+
+
+def follow(engine, schedule):
+    engine.shared.budget, threads = schedule
+    torch.set_num_threads(threads)
 
 
 def assert_right(engine, paths):
@@ -27,18 +33,19 @@ def test_the_plain_mode_is_one_eager_forward():
         assert scores.log_probs == near(eager_log_probs(MODULE, p.tokens, p.start))
 
 
-@given(forests(), BUDGETS, st.randoms())
-def test_any_forest_order_and_budget_match_the_plain_mode(paths, budget, random):
-    SHARED.shared.budget, before = budget, SHARED.stats.computed_tokens
+@given(forests(), SCHEDULES, st.randoms())
+def test_any_forest_order_and_budget_match_the_plain_mode(paths, schedule, random):
+    follow(SHARED, schedule)
+    before = SHARED.stats.computed_tokens
     random.shuffle(paths)
     assert_right(SHARED, paths)
     fed = {tuple(p.tokens[:n]) for p in paths for n in range(1, len(p.tokens))}
     assert SHARED.stats.computed_tokens - before == len(fed)
 
 
-@given(forests(), BUDGETS)
-def test_last_hidden_states_match_the_plain_mode(paths, budget):
-    SHARED.shared.budget = budget
+@given(forests(), SCHEDULES)
+def test_last_hidden_states_match_the_plain_mode(paths, schedule):
+    follow(SHARED, schedule)
     sequences = [p.tokens[: p.start] for p in paths]
     assert SHARED.last_hidden(sequences).numpy() == near(PLAIN.last_hidden(sequences).numpy())
 
@@ -65,19 +72,20 @@ def test_of_tied_tokens_only_the_first_is_greedy():
 
 
 class TestPrefixCache:
-    engine = make_engine(MODULE)
+    engine = make_engine(MODULE, lanes=3)
 
     @given(
-        st.lists(forests(4), min_size=2, max_size=4), st.integers(600, 12_000), BUDGETS, st.data()
+        st.lists(forests(4), min_size=2, max_size=4), st.integers(600, 12_000), SCHEDULES, st.data()
     )
-    def test_results_and_the_bound_hold_in_any_state(self, calls, max_bytes, budget, data):
+    def test_results_and_the_bound_hold_in_any_state(self, calls, max_bytes, schedule, data):
         cache = self.engine.shared.cache = PrefixCache(max_bytes, LAYOUT)
-        self.engine.shared.budget = budget
         for paths in [*calls, *calls]:
             if data.draw(st.booleans(), "a pass fails first"):
+                follow(self.engine, (schedule[0], 1))  # a new hook does not reach the lanes
                 broken = MODULE.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
                 with broken, pytest.raises(ZeroDivisionError):
                     self.engine.log_probs(paths)
+            follow(self.engine, schedule)
             assert_right(self.engine, paths)
             assert cache.used_bytes <= max_bytes
             assert sum(t.nbytes for layer in cache.pool for t in layer) <= max_bytes
@@ -94,9 +102,9 @@ class TestPrefixCache:
 
 
 class TestTopK:
-    @given(st.lists(forests(), min_size=1, max_size=3), st.integers(1, 4), BUDGETS)
-    def test_nothing_that_could_win_is_left_out(self, rows, keep, budget):
-        SHARED.shared.budget = budget
+    @given(st.lists(forests(), min_size=1, max_size=3), st.integers(1, 4), SCHEDULES)
+    def test_nothing_that_could_win_is_left_out(self, rows, keep, schedule):
+        follow(SHARED, schedule)
         rows = [[path([7, index, *p.tokens], 2) for p in row] for index, row in enumerate(rows)]
         for row, found in zip(rows, SHARED.best_log_probs(rows, [keep] * len(rows)), strict=True):
             full = PLAIN.log_probs(row)

@@ -22,10 +22,12 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def traced(monkeypatch):
     """Use the fused kernel on the CPU, traced but with no code generated. Counts the traces."""
     torch._dynamo.reset()
+    torch.set_num_threads(1)  # as when the engine loads, since a new count means a new trace
     counter = CompileCounter()
     attend = torch.compile(fused._attend, backend=counter, fullgraph=True)
     monkeypatch.setattr(fused, "_compiled", lambda: attend)
-    monkeypatch.setattr(engine_module, "_kernels", lambda _: [fused.FusedKernel, TiledKernel])
+    ways = [(fused.FusedKernel, None), (TiledKernel, None)]
+    monkeypatch.setattr(engine_module, "_ways_to_share", lambda _: ways)
     return counter
 
 
@@ -86,7 +88,7 @@ def test_a_pass_neither_waits_for_the_gpu_nor_compiles():
         run = ScoringRun(engine.shared, branching_paths(400))
         torch.cuda.set_sync_debug_mode("error")
         try:
-            run.score(np.arange(len(run.forest)))
+            run.compute(np.arange(len(run.forest)))
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert np.isfinite(run.log_probs()).all()

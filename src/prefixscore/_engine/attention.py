@@ -1,7 +1,10 @@
 """Ancestor-only attention, plugged into Hugging Face models through their attention interface."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Protocol
 
 import torch
@@ -45,6 +48,37 @@ class Kernel(Protocol):
         """All four tensors are [tokens, heads, width]."""
 
 
+class Relay:
+    """Keys and values that one pass hands to the next, which may be only a layer behind it."""
+
+    def __init__(self) -> None:
+        self.layers: list[KeyValue] = []
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def add(self, layer: KeyValue) -> None:
+        with self._changed:
+            if self._closed:
+                raise CancelledError
+            self.layers.append(layer)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def __iter__(self) -> Iterator[KeyValue]:
+        return map(self._wait_for, count())
+
+    def _wait_for(self, index: int) -> KeyValue:
+        with self._changed:
+            self._changed.wait_for(lambda: index < len(self.layers) or self._closed)
+        if index >= len(self.layers):
+            raise CancelledError
+        return self.layers[index]
+
+
 @dataclass
 class Pass:
     """The state of one forward. Layers are told apart by call order, as some have no index."""
@@ -58,15 +92,16 @@ class Pass:
     """Takes each layer's new keys and values for the prefix cache."""
     read_rows: Tensor
     """Which of the new tokens are read. The last layer's output is of no use for the others."""
-    kept: list[KeyValue] = field(default_factory=list)
+    kept: Relay = field(default_factory=Relay)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        if self.store:
-            self.store(len(self.kept), (key, value))
+        layer, new = len(self.kept.layers), (key, value)
         if self.earlier:
             keys, values = zip(*map(next, self.earlier), strict=True)
             key, value = torch.cat([*keys, key]), torch.cat([*values, value])
-        self.kept.append((key.index_select(0, self.keep), value.index_select(0, self.keep)))
+        self.kept.add((key.index_select(0, self.keep), value.index_select(0, self.keep)))
+        if self.store:
+            self.store(layer, new)
         return self.kernel(query, key, value, rule)
 
 

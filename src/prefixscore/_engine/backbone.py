@@ -59,7 +59,7 @@ class Backbone:
                 use_cache=False,
                 forest_pass=forest_pass,
             )
-        if not forest_pass.kept:
+        if not forest_pass.kept.layers:
             raise CannotShareError("its attention does not go through the attention interface")
         return output.last_hidden_state[0, forest_pass.read_rows]
 

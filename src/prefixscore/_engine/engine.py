@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from prefixscore._engine.allocator import keep_freed_memory
 from prefixscore._engine.attention import Kernel
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.cache import PrefixCache
+from prefixscore._engine.lanes import Lanes, open_lanes
 from prefixscore._engine.paths import Path, PathScores, Stats, Tokens
 from prefixscore._engine.plain import PlainMode
 from prefixscore._engine.probe import Probe
@@ -45,15 +46,16 @@ class Engine:
             name = type(backbone.model).__name__
             raise UsageError(f"{name} is not a causal language model: it sees later tokens")
         reason = reason_not_to_share(backbone) if share else "sharing is turned off"
-        for kernel in () if reason else _kernels(backbone.device):
-            reason = probe.failure(kernel)
+        for kernel, lanes in () if reason else _ways_to_share(backbone):
+            reason = probe.failure(kernel, lanes)
             if reason is None:
-                budget = budget or (1024 if backbone.device.type == "cpu" else 16384)
                 cache = PrefixCache(cache_bytes, probe.layout(kernel)) if cache_bytes else None
-                budget = min(budget, self._longest_shared)
-                self.shared = SharedMode(backbone, kernel, budget, stats, cache)
+                budget = min(budget or _usual_budget(backbone.device, lanes), self._longest_shared)
+                self.shared = SharedMode(backbone, kernel, budget, stats, cache, lanes)
                 break
-            _log.info("%s is of no use here: %s.", kernel.__name__, reason)
+            _log.info(
+                "%s%s is of no use here: %s.", kernel.__name__, " in lanes" * bool(lanes), reason
+            )
         self.reason = reason or self._describe_sharing()
         if share and reason:
             _log.warning("This model's prefixes cannot be shared, so it runs slower: %s.", reason)
@@ -123,13 +125,21 @@ class Engine:
         return f"{passed}; paths over {self._limit.tokens} tokens run alone ({self._limit.reason})"
 
 
-def _kernels(device: torch.device) -> list[type[Kernel]]:
-    """The attention kernels worth trying, fastest first."""
-    if device.type != "cuda":
-        return [TiledKernel]
-    from prefixscore._engine.fused import FusedKernel
+def _ways_to_share(backbone: Backbone) -> Iterator[tuple[type[Kernel], Lanes | None]]:
+    """What is worth trying, fastest first."""
+    if backbone.device.type == "cuda":
+        from prefixscore._engine.fused import FusedKernel
 
-    return [FusedKernel, TiledKernel]
+        yield FusedKernel, None
+    if lanes := open_lanes(backbone):
+        yield TiledKernel, lanes
+    yield TiledKernel, None
+
+
+def _usual_budget(device: torch.device, lanes: Lanes | None) -> int:
+    if lanes:
+        return 512 * lanes.count
+    return 1024 if device.type == "cpu" else 16384
 
 
 def _is_finite(scores: PathScores) -> bool:

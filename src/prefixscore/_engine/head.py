@@ -17,36 +17,42 @@ Logits = Callable[[Tensor], Iterable[Tensor]]
 def read_targets(
     states: Tensor, rows: Indices, targets: Indices, logits: Logits, chunk: int
 ) -> Tensor:
-    """[2, len(rows)]: each target's log-probability after its row, and 1 where it is the top token.
+    """[len(rows), 2]: each target's log-probability after its row, and 1 where it is the top token.
 
     `rows` is sorted and indexes `states`, which go through `logits` about `chunk` at a time.
     """
     results, first = [], 0
     for piece in states.chunk(-(-len(states) // chunk)):
         low, high = np.searchsorted(rows, [first, first + len(piece)])
-        wanted = upload(np.stack([rows[low:high] - first, targets[low:high]]), states.device)
-        results.append(_reduce(logits(piece), *wanted))
+        results.append(
+            _reduce(logits(piece), rows[low:high] - first, targets[low:high], piece.device)
+        )
         first += len(piece)
-    return torch.cat(results, dim=1)
+    return torch.cat(results)
 
 
-def _reduce(blocks: Iterable[Tensor], rows: Tensor, targets: Tensor) -> Tensor:
-    peaks, tops, sums, first = [], [], [], 0
-    picked = torch.zeros(len(rows), device=rows.device)
-    for block in blocks:
+def _reduce(
+    blocks: Iterable[Tensor], rows: Indices, targets: Indices, device: torch.device
+) -> Tensor:
+    peaks, sums, first = [], [], 0
+    picked = torch.full((len(rows),), torch.nan, device=device)
+    leads = torch.full((len(rows),), -1, device=device)  # the target's block, if it is top there
+    for number, block in enumerate(blocks):
         block = block.float()
-        columns = (targets - first).clamp_(0, block.shape[1] - 1)
-        picked = torch.where(targets >= first, block[rows, columns], picked)
-        peak, top = block.max(1)
-        peaks.append(peak)
-        tops.append(top + first)
-        sums.append(block.sub_(peak[:, None]).exp_().sum(1))
+        if len(here := np.flatnonzero((first <= targets) & (targets < first + block.shape[1]))):
+            # Finding where a maximum lies is slow, so only rows with a target here are searched.
+            searched, among = np.unique(rows[here], return_inverse=True)
+            reads, row, column = upload(np.stack([here, among, targets[here] - first]), device)
+            own = block.index_select(0, upload(searched, device))
+            picked.index_copy_(0, reads, own[row, column])
+            leads.index_copy_(0, reads, torch.where(own.argmax(1)[row] == column, number, -1))
+        peaks.append(block.amax(1))
+        sums.append(block.sub_(peaks[-1][:, None]).exp_().sum(1))
         first += block.shape[1]
-    block_peaks = torch.stack(peaks)
+    block_peaks, row = torch.stack(peaks), upload(rows, device)
     peak, best_block = block_peaks.max(0)  # a tie goes to the first token, as in greedy decoding
-    top = torch.stack(tops).gather(0, best_block[None])[0]
     log_sum = (torch.stack(sums) * (block_peaks - peak).exp()).sum(0).log()
-    return torch.stack([picked - peak[rows] - log_sum[rows], (top[rows] == targets).float()])
+    return torch.stack([picked - peak[row] - log_sum[row], (best_block[row] == leads).float()], 1)
 
 
 def linear_logits(head: torch.nn.Linear, states: Tensor) -> Iterator[Tensor]:

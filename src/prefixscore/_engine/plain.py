@@ -35,7 +35,7 @@ class PlainMode:
         output = self._forward(model, fed, **({"logits_to_keep": tail} if trims else {}))
         logits = output.logits[0, -tail:][: len(targets)]
         results = read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256)
-        log_probs, greedy = results.cpu().numpy()
+        log_probs, greedy = results.cpu().numpy().T
         return PathScores(log_probs.astype(np.float64), greedy > 0)
 
     def _forward(self, module: Any, tokens: Tokens, **options: int) -> Any:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from prefixscore._engine.attention import CannotShareError, Kernel, KeyValue
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.forest import build_forest
+from prefixscore._engine.lanes import Lanes
 from prefixscore._engine.paths import Path, Stats
 from prefixscore._engine.plain import PlainMode
 from prefixscore._engine.shared import Run, SharedMode
@@ -48,10 +49,13 @@ class Probe:
         first, second = self._plain[:2, : self._fork - 1]
         return bool(np.abs(first - second).max() > (0.5 if self._is_half else 1e-2))
 
-    def failure(self, kernel: type[Kernel]) -> str | None:
-        """Why sharing with `kernel` is wrong on this model, or None if it is right."""
+    def failure(self, kernel: type[Kernel], lanes: Lanes | None) -> str | None:
+        """Why sharing in this way is wrong on this model, or None if it is right."""
+        mode = SharedMode(
+            self._backbone, kernel, self._budget, Stats(), lanes=lanes, fewest_in_a_lane=1
+        )
         try:
-            shared = self._measure(SharedMode(self._backbone, kernel, self._budget, Stats()))
+            shared = self._measure(mode)
         except CannotShareError as error:
             return str(error)
         except Exception as error:  # whatever unknown model code raises, the plain mode works
@@ -67,8 +71,8 @@ class Probe:
         """Empty keys and values, shaped as each layer makes them."""
         mode = SharedMode(self._backbone, kernel, 2, Stats())
         run = Run(mode, build_forest([self._paths[0].tokens[:2]], [1]))
-        run.compute(np.arange(2), lambda *_: None)
-        return run.held
+        run.compute(np.arange(2))
+        return run.held.layers
 
     @property
     def _is_half(self) -> bool:

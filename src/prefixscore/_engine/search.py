@@ -58,7 +58,7 @@ def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> list[Path
 
     wanted, open_ends = forest.reads[firsts], forest.reads[lasts]
     for round_number in count():
-        run.score(nodes[forest.seen_by(nodes, np.unique(wanted))], np.unique(open_ends))
+        run.compute(nodes[forest.seen_by(nodes, np.unique(wanted))], np.unique(open_ends))
         totals = np.add.reduceat(run.log_probs(), firsts)
         upcoming = firsts + np.add.reduceat(run.done[forest.reads], firsts, dtype=np.int64)
         finished = upcoming > lasts

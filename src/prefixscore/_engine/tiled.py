@@ -31,10 +31,13 @@ class _Tile:
     ) -> None:
         queries = queries[rows]
         columns = np.flatnonzero(forest.seen_by(keys, queries))
+        # Attention is faster on whole vectors of keys. Padding ends at 0, so nothing sees it.
+        padding = (0, -len(columns) % 16)
         keys = keys[columns]
-        self._rows, self._columns = rows, upload(columns, device)
+        keys = np.pad([keys, forest.depth[keys], forest.end[keys]], [(0, 0), padding])
+        self._rows, self._columns = rows, upload(np.pad(columns, padding, "edge"), device)
         self._queries = upload(np.stack([queries, forest.depth[queries]]), device)
-        self._keys = upload(np.stack([keys, forest.depth[keys], forest.end[keys]]), device)
+        self._keys = upload(keys, device)
         self._biases: dict[Predicate, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:

@@ -1,0 +1,119 @@
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.lanes import Lanes
+from tests.engine.strategies import branching_paths, make_engine, path
+from tests.support import eager_log_probs, near, tiny_module
+
+LONG = [path(range(3, 203), 100)]
+
+
+@pytest.fixture(autouse=True)
+def two_threads(restore_thread_count):
+    torch.set_num_threads(2)
+
+
+def assert_right(engine, paths):
+    for p, scores in zip(paths, engine.log_probs(paths), strict=True):
+        assert scores.log_probs == near(eager_log_probs(tiny_module(), p.tokens, p.start))
+
+
+def hooked_engine(hook):
+    """An engine in two lanes, whose second layer calls `hook` with each pass's positions."""
+    module, hooks = tiny_module(), []
+
+    def call(_module, _inputs, keywords):
+        for hook in hooks:
+            hook(keywords["position_ids"][0].tolist())
+
+    module.model.layers[1].register_forward_pre_hook(call, with_kwargs=True)
+    engine = make_engine(module, budget=40, cache_bytes=1 << 20, lanes=2)
+    hooks.append(hook)
+    return engine, hooks
+
+
+def test_even_one_long_path_runs_side_by_side_on_a_core_each():
+    both, threads = threading.Barrier(2, timeout=60), []
+
+    def meet(_):
+        both.wait()
+        threads.append(torch.get_num_threads())
+
+    assert_right(hooked_engine(meet)[0], LONG)
+    assert threads == [1] * 10
+
+
+def test_lanes_share_the_weights_and_leave_other_threads_as_they_were():
+    module = tiny_module()
+    lanes = Lanes(Backbone(module), 2)
+    twin = lanes._pool.submit(lambda: lanes._own.backbone.model).result()
+    assert twin is not module
+    assert all(a is b for a, b in zip(twin.parameters(), module.parameters(), strict=True))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+
+
+def test_a_thread_count_set_after_loading_is_obeyed():
+    seen = set()
+    engine, _ = hooked_engine(lambda _: seen.add(threading.current_thread()))
+    torch.set_num_threads(1)
+    assert_right(engine, LONG)
+    assert seen == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("position", [0, 20, 100, 198])
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_failure_or_ctrl_c_leaves_no_pass_running_and_nothing_cached(error, position):
+    ended, late = threading.Event(), []
+
+    def fail(positions):
+        if position in positions:
+            if error is ZeroDivisionError:
+                raise error
+            os.kill(os.getpid(), signal.SIGINT)
+            ended.wait(0.3)
+        late.append(ended.is_set())
+
+    engine, hooks = hooked_engine(fail)
+    with pytest.raises(error):
+        engine.log_probs(LONG)
+    ended.set()
+    engine.shared.lanes._pool.shutdown()
+    assert not any(late)
+    assert engine.shared.cache.used_bytes == 0
+    hooks.clear()
+    engine.shared.lanes = Lanes(engine.backbone, 2)
+    assert_right(engine, LONG)
+
+
+def test_out_of_memory_in_one_lane_keeps_the_passes_before_it():
+    def fit_less_later(positions):
+        if positions[0] >= 60 and len(positions) > 10:
+            raise MemoryError
+
+    engine, _ = hooked_engine(fit_less_later)
+    assert_right(engine, LONG)
+    assert (engine.shared.budget, engine.stats.computed_tokens) == (20, 199)
+
+
+def test_a_model_that_cannot_be_copied_still_shares():
+    module = tiny_module()
+    module.lock = threading.Lock()
+    engine = make_engine(module, lanes=2)
+    assert (engine.mode, engine.shared.lanes) == ("shared", None)
+    assert_right(engine, branching_paths())
+
+
+def test_a_model_whose_copies_go_wrong_still_shares():
+    module = tiny_module()
+    forward = module.model.forward
+    module.model.forward = lambda **keywords: forward(**keywords)  # a copy calls the original
+    engine = make_engine(module, lanes=2)
+    assert (engine.mode, engine.shared.lanes) == ("shared", None)
+    assert_right(engine, branching_paths())

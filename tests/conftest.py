@@ -1,5 +1,6 @@
 import os
 import secrets
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secre
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_DATASETS_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
 quiet_libraries()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -9,7 +9,7 @@ import psutil
 import pyarrow.parquet as pq
 
 from tests.batch.jobs import assert_complete, save_rows, written
-from tests.cluster.processes import PREFIXSCORE, family, kill, started, wait_until
+from tests.processes import PREFIXSCORE, eventually, family, kill, started
 
 ROWS = 2000
 
@@ -40,7 +40,7 @@ def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli
     }
 
     with started([*PREFIXSCORE, *arguments], env=environment) as job:
-        wait_until(lambda: len(written(out)) >= 2, job)
+        eventually(lambda: len(written(out)) >= 2, job)
         processes = family(job)
         commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
         seen = set(addresses(processes))
@@ -54,7 +54,7 @@ def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli
     assert len(pq.read_table(out)) == 10 * len(after_kill) < ROWS
 
     with started([*PREFIXSCORE, *arguments], env=environment) as job:
-        wait_until(lambda: len(written(out)) > len(after_kill), job)
+        eventually(lambda: len(written(out)) > len(after_kill), job)
         processes = family(job)
         os.killpg(job.pid, signal.SIGINT)
         said, _ = job.communicate(timeout=120)

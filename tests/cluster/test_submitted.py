@@ -14,8 +14,7 @@ import pytest
 import yaml
 
 from tests.batch.jobs import assert_complete, save_rows, written
-from tests.cluster.processes import family, kill, started, wait_until
-from tests.http.servers import free_port
+from tests.processes import eventually, family, free_port, kill, started
 from tests.support import ROOT
 
 ROWS = 1500
@@ -42,6 +41,7 @@ def cluster():
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")}
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         environment |= {"HOME": home, "RAY_TMPDIR": home, "PATH": path, "PYTHONUNBUFFERED": "1"}
+        environment["RAY_health_check_period_ms"] = "500"  # notices a lost node 12 s sooner
         subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True)
 
         @contextmanager
@@ -52,7 +52,7 @@ def cluster():
                 started(command, env=environment, stdout=file) as process,
             ):
                 try:
-                    wait_until(lambda: "Ray runtime started" in log.read_text(), process)
+                    eventually(lambda: "Ray runtime started" in log.read_text(), process)
                 finally:
                     print(log.read_text())
                 yield process
@@ -83,10 +83,11 @@ def test_the_readmes_job_survives_the_loss_of_a_node(cluster, tiny_model, tmp_pa
     command = [*(ours.get(word, word) for word in shlex.split(line)), "--rows-per-part", 10]
 
     with started(command, env=cluster.environment, cwd=ROOT) as job:
-        wait_until(lambda: len(written(out)) >= 10, job)
+        eventually(lambda: len(written(out)) >= 10, job)
         node = family(cluster.worker)
         titles = [" ".join(process.cmdline())[:80] for process in node]
         assert any("ScorerActor" in title for title in titles)
+        assert not any("_Attempts" in title for title in titles)  # it cannot be replaced
         kill(node)
         assert len(written(out)) < ROWS // 10
         log, _ = job.communicate(timeout=300)

@@ -27,7 +27,10 @@ def assert_served_as(app, scorer):
     assert scored.status_code == 200
 
 
-def test_a_fitted_head_is_served_over_its_own_backbone_only(make_app, cli, tiny_model, tmp_path):
+def test_a_fitted_head_is_served_over_its_own_backbone_only(
+    make_app, cli, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("prefixscore._fit.train._MOST_ROUNDS", 2)
     rows, head = tmp_path / "rows.jsonl", tmp_path / "head"
     labelled = [QUESTIONS[1] | {"gold": "b"}]
     rows.write_text(

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from prefixscore import UsageError
-from tests.http.servers import eventually, free_port
+from tests.processes import eventually, free_port
 from tests.support import ROOT, near
 
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import typesafe_sdk as typesafe
 
-from tests.http.servers import eventually, free_port
+from tests.processes import eventually, free_port
 from tests.support import near, read_cases
 
 KEY = "sesame"
@@ -181,7 +181,7 @@ def test_prometheus_can_scrape_the_metrics(server):
         text = httpx.get(server.printed["Metrics"].strip(), headers=token).text
         return all(f"\nray_prefixscore_{name}{{" in text for name in wanted)
 
-    assert eventually(all_exported, 40)
+    assert eventually(all_exported, seconds=40)
 
 
 def test_a_killed_replica_comes_back(server):

@@ -22,7 +22,8 @@ from prefixscore._errors import RunError, UsageError, first_line
 from prefixscore._model import quiet_libraries
 
 _TRIES_PER_PART = 3
-_RETRIES = {"max_restarts": 32, "max_task_retries": 16}
+# Ray spends a retry every 5 s while an actor is out of reach, so these last for an hour.
+_RETRIES = {"max_restarts": 32, "max_task_retries": 720}
 
 
 class RayExecutor:
@@ -39,7 +40,8 @@ class RayExecutor:
         if not self._private:
             self._check_visible(plan)
         _configure_ray_data()
-        here = _on_node(ray.get_runtime_context().get_node_id())
+        # Ray ignores a soft wish for an actor that takes no resources, and any other node may die.
+        here = _on_node(ray.get_runtime_context().get_node_id(), soft=False)
         attempts = ray.remote(_Attempts).options(num_cpus=0, **here).remote()
         try:
             dataset = self._dataset(plan, parts, attempts)
@@ -144,8 +146,8 @@ def _unseen(paths: list[str]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]
 
 
-def _on_node(node_id: str) -> dict[str, Any]:
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=True)}
+def _on_node(node_id: str, *, soft: bool = True) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=soft)}
 
 
 def _configure_ray_data() -> None:

@@ -1,21 +1,32 @@
 """Processes that a test starts, watches and ends."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 import time
 
+import httpx
 import psutil
 
 PREFIXSCORE = [sys.executable, "-m", "prefixscore"]
 
 
-def wait_until(condition, process, seconds=240):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(look, process=None, seconds=240):
+    """The first true value that `look` gives, while `process` runs. A server may not be up yet."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        assert process.poll() is None, process.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(httpx.TransportError):
+            if found := look():
+                return found
+        assert process is None or process.poll() is None, process.communicate()
+        time.sleep(0.05)
+    raise TimeoutError(f"still not so after {seconds} s")
 
 
 def family(process):

@@ -67,6 +67,14 @@ def test_a_thread_count_set_after_loading_is_obeyed():
     assert seen == {threading.current_thread()}
 
 
+def test_a_path_too_long_to_hold_in_every_lane_runs_in_turn():
+    seen = set()
+    engine, _ = hooked_engine(lambda _: seen.add(threading.current_thread()))
+    engine.shared.budget = 1024
+    assert_right(engine, [path([5, 6, 7] * 700, 2090)])
+    assert seen == {threading.current_thread()}
+
+
 @pytest.mark.parametrize("position", [0, 20, 100, 198])
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_failure_or_ctrl_c_leaves_no_pass_running_and_nothing_cached(error, position):

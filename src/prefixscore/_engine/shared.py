@@ -18,6 +18,7 @@ from prefixscore._engine.paths import Indices, Path, PathScores, Stats, Tokens
 
 _log = logging.getLogger(__name__)
 _NO_NODES: Indices = np.empty(0, np.int64)
+_MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
 
 
 @dataclass
@@ -44,11 +45,13 @@ class SharedMode:
         run.close(sound=bool(hidden.isfinite().all()))
         return hidden
 
-    def lanes_for(self, tokens: int) -> Lanes | None:
+    def lanes_for(self, tokens: int, held: int) -> Lanes | None:
+        """The lanes, if they suit `tokens` at once with `held` more carried between passes."""
         # The caller may have changed torch's thread count since the lanes were opened.
-        if self.lanes and self.lanes.count == torch.get_num_threads():
-            return self.lanes if tokens >= self.lanes.count * self.fewest_in_a_lane else None
-        return None
+        if not self.lanes or self.lanes.count != torch.get_num_threads():
+            return None
+        busy = tokens >= self.lanes.count * self.fewest_in_a_lane
+        return self.lanes if busy and held <= _MOST_HELD_IN_LANES else None
 
 
 class Run:
@@ -74,7 +77,8 @@ class Run:
         while len(nodes := nodes[~self.done[nodes]]):
             rounds = -(-len(nodes) // mode.budget)
             size = -(-len(nodes) // rounds)
-            if lanes := mode.lanes_for(len(nodes) // rounds):
+            held = max(len(self.held_nodes), self.forest.depth[nodes].max())
+            if lanes := mode.lanes_for(len(nodes) // rounds, held):
                 finished = lanes.run(self._plan(nodes, rounds * lanes.count, later))
             else:
                 finished = run_in_turn(self._plan(nodes, rounds, later), mode.backbone)

@@ -1,9 +1,10 @@
 """CSV and TSV. Every cell is text, exactly as written."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 
@@ -40,9 +41,8 @@ class DelimitedShard(Shard):
 
     def records(self, location: Location) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank, with the number of its first line."""
-        csv.field_size_limit(_LONGEST_CELL)
         with open_text(location, self.encoding) as text:
-            reader = csv.reader(
+            reader = _reader(
                 islice(text, self.header_lines, None),
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
@@ -69,7 +69,6 @@ class DelimitedShard(Shard):
 
 
 def scan_delimited(location: Location, wanted: Wanted) -> Shard:
-    csv.field_size_limit(_LONGEST_CELL)
     encoding = detect_encoding(location)
     with open_text(location, encoding) as text:
         lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
@@ -95,6 +94,11 @@ def scan_delimited(location: Location, wanted: Wanted) -> Shard:
         return _measured(replace(shard, quoted=False, note=note), location)
 
 
+def _reader(lines: Iterable[str], **dialect: Any) -> Any:
+    csv.field_size_limit(_LONGEST_CELL)
+    return csv.reader(lines, **dialect)
+
+
 def _measured(shard: DelimitedShard, location: Location) -> DelimitedShard:
     rows = size = 0
     for _, cells in shard.records(location):
@@ -103,7 +107,7 @@ def _measured(shard: DelimitedShard, location: Location) -> DelimitedShard:
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    rows = csv.reader(lines, delimiter=delimiter)
+    rows = _reader(lines, delimiter=delimiter)
     return all(cell.startswith(" ") for cells in rows for cell in cells[1:])
 
 
@@ -114,7 +118,7 @@ def _find_header(
     best, header = (-1, 0, 0), (0, ",", list[str]())
     for number, line in enumerate(lines, start=1):
         for delimiter in "\t,;|" if ".tsv" in location.path.lower() else ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            cells = next(_reader([line], delimiter=delimiter, skipinitialspace=True))
             names = match_names([cell.strip() for cell in cells], wanted.columns)
             found = sum(any(name in names for name in choices) for choices in wanted.required)
             if any(names) and (rank := (found, -number, len(names))) > best:

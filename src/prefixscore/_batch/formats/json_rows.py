@@ -1,10 +1,12 @@
 """JSON Lines, and a JSON array of objects. A task sees each value as it was written."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -83,12 +85,12 @@ def scan_json(location: Location, wanted: Wanted) -> Shard:
 def _texts(location: Location, encoding: str) -> Iterator[tuple[str, str]]:
     """Each record's place in the file, and its JSON text."""
     with open_text(location, encoding) as text:
-        is_array = _ARRAY_OF_OBJECTS.match(text.read(4096))
-    with open_text(location, encoding) as text:
-        if not is_array:
-            yield from ((f"line {n}", line) for n, line in enumerate(text, 1) if line.strip())
+        start = text.read(4096)
+        if not _ARRAY_OF_OBJECTS.match(start):
+            lines = chain(io.StringIO(start + text.readline(), newline=""), text)
+            yield from ((f"line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
             return
-        whole = text.read(MAX_ARRAY_CHARACTERS + 1)
+        whole = start + text.read(MAX_ARRAY_CHARACTERS)
     if len(whole) > MAX_ARRAY_CHARACTERS:
         raise ValueError("a JSON array may hold 256 MiB at most; save it as JSON Lines")
     for number, item in enumerate(json.loads(whole, strict=False), start=1):

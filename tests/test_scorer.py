@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +14,15 @@ from transformers import AutoConfig, AutoModel
 from prefixscore import RowError, Scorer, UsageError
 from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs
-from tests.support import SMALL, eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
+from tests.support import (
+    CASES,
+    SMALL,
+    eager_log_probs,
+    near,
+    save_model,
+    tiny_module,
+    tiny_tokenizer,
+)
 
 TEXTS = st.lists(st.sampled_from([" the", " par", "cel", " ", "é"]), max_size=4).map("".join)
 CANDIDATES = st.lists(TEXTS.filter(bool), min_size=1, max_size=6)
@@ -107,12 +116,29 @@ def test_scoring_needs_no_ray_and_importing_needs_no_torch(tiny_model):
     assert subprocess.check_output([sys.executable, "-c", program, tiny_model]) == b"0\n"
 
 
+def save_adapter(folder, base, seed=0):
+    """Gives the adapted model's log-probability of token 7 after 5 and 6."""
+    import peft
+
+    module = tiny_module()
+    torch.manual_seed(seed)
+    settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(module, settings).eval()
+    adapted.peft_config["default"].base_model_name_or_path = base
+    adapted.save_pretrained(folder)
+    return eager_log_probs(adapted, [5, 6, 7], 2)[0]
+
+
 class TestLoading:
     @pytest.mark.parametrize(("kind", "name"), [("bert", "BertModel"), ("t5", "T5Model")])
     def test_other_kinds_of_model_are_refused_by_name(self, kind, name, tmp_path):
         AutoConfig.for_model(kind, architectures=[name]).save_pretrained(tmp_path)
         with pytest.raises(UsageError, match=f"is a {name}, not a causal language model"):
             Scorer(tmp_path)
+
+    def test_an_audio_checkpoint_is_sent_to_its_own_command(self):
+        with pytest.raises(UsageError, match="use it with audio-loss"):
+            Scorer(CASES / "audio_tiny")
 
     def test_a_missing_head_is_never_made_up(self, tmp_path):
         save_model(tmp_path, AutoModel.from_config(AutoConfig.for_model("llama", **SMALL)))
@@ -128,16 +154,33 @@ class TestLoading:
             Scorer("distilbert/distilgpt2", task=ScoreTask(chat=True))
 
     def test_an_adapter_is_merged(self, tiny_model, tmp_path):
-        import peft
-
-        settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-        adapted = peft.get_peft_model(tiny_module(), settings).eval()
-        adapted.peft_config["default"].base_model_name_or_path = tiny_model
-        adapted.save_pretrained(tmp_path)
-        [expected] = eager_log_probs(adapted, [5, 6, 7], 2)
+        expected = save_adapter(tmp_path, tiny_model)
         assert [expected] != near(eager_log_probs(tiny_module(), [5, 6, 7], 2))
         for scorer in (Scorer(tiny_model, adapter=tmp_path), Scorer(tmp_path)):
             assert scorer.score([5, 6], [[7]])[0].log_prob == near(expected)
+
+    def test_a_jobs_workers_load_the_adapters_revision(
+        self, tiny_model, tmp_path, cli, monkeypatch
+    ):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        repository, expected = tmp_path / "models--our--adapter", {}
+        (repository / "refs").mkdir(parents=True)
+        for seed, branch in enumerate(["main", "older"]):
+            commit = str(seed) * 40
+            (repository / "refs" / branch).write_text(commit)
+            expected[branch] = save_adapter(repository / "snapshots" / commit, tiny_model, seed)
+        assert expected["main"] != near(expected["older"])
+
+        rows = tmp_path / "rows.jsonl"
+        rows.write_text(json.dumps({"prompt": [5, 6], "candidates": [[7]]}))
+        for flags in (
+            ["--model", "our/adapter", "--revision", "older"],
+            ["--model", tiny_model, "--adapter", "our/adapter", "--adapter-revision", "older"],
+        ):
+            run = cli("score", rows, tmp_path / "out", *flags, "--no-ray", "--overwrite")
+            assert run.status == 0, run.err
+            assert log_probs(pq.read_table(tmp_path / "out")) == near([expected["older"]])
 
     def test_remote_code_runs_only_when_trusted(self, tmp_path):
         save_model(tmp_path, tiny_module(), tiny_tokenizer())

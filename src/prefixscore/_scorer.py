@@ -36,6 +36,7 @@ class Scorer:
         head: str | os.PathLike[str] | None = None,
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        adapter_revision: str | None = None,
         trust_remote_code: bool = False,
         device: str = "auto",
         dtype: DType = "auto",
@@ -47,6 +48,7 @@ class Scorer:
             model=os.fspath(model),
             revision=revision,
             adapter=os.fspath(adapter) if adapter else None,
+            adapter_revision=adapter_revision,
             trust_remote_code=trust_remote_code,
             device=str(device),
             dtype=str(dtype).removeprefix("torch."),  # type: ignore[arg-type]

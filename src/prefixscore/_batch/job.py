@@ -154,6 +154,7 @@ def _pinned(model: Model, dtype: Any) -> ModelOptions:
         model=model.source.name,
         revision=model.source.commit,
         adapter=model.adapter.name if model.adapter else None,
+        adapter_revision=model.adapter.commit if model.adapter else None,
         dtype=dtype,
     )
 

@@ -59,4 +59,5 @@ class Endpoint:
             raise UsageError(f"--model {repeated[0]} is given twice")
         # A revision or an adapter belongs to one model, as a head does.
         first, *others = self.models
-        self.models = [first, *(replace(m, revision=None, adapter=None) for m in others)]
+        own = (replace(m, revision=None, adapter=None, adapter_revision=None) for m in others)
+        self.models = [first, *own]

@@ -29,7 +29,9 @@ class Model:
         self.options = options
         self.stats = Stats()
         self.source = locate(options.model, options.revision)
-        self.adapter = locate(options.adapter) if options.adapter else None
+        self.adapter = (
+            locate(options.adapter, options.adapter_revision) if options.adapter else None
+        )
         self.running: Engine | None = None
         """The engine that was started last, if any."""
         self._kept: dict[Hashable, Any] = {}
@@ -136,6 +138,13 @@ class Model:
         """Refuse any other kind of model, without loading weights."""
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+        with self.loading("config"):
+            saved = self.source.file("config.json")
+            if saved and json.loads(saved.read_bytes()).get("model_type") == "omnivoice":
+                raise UsageError(
+                    f"{self.options.model} is an OmniVoice checkpoint, not a causal language "
+                    "model; use it with audio-loss"
+                )
         if self.agentjev_weights:
             raise UsageError(
                 f"{self.options.model} is an AgentJev checkpoint: it has no output layer, so it "

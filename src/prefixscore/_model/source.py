@@ -40,7 +40,7 @@ def locate(name: str, revision: str | None = None) -> Source:
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         if revision:
-            raise UsageError(f"--revision is for models on the Hub, but {name} is a folder")
+            raise UsageError(f"a revision is for models on the Hub, but {name} is a folder")
         return Source(str(folder.resolve()), None)
     if folder.exists() or name.startswith((".", "/", "~")):
         raise UsageError(f"cannot load the model {name!r}: there is no such folder")

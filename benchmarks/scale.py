@@ -79,11 +79,15 @@ def cost_of_ray(folder: Path, arguments: argparse.Namespace) -> None:
     file, rows = arguments.file, arguments.rows or 192
     table = workloads.read(file, rows) if file else workloads.generate("endings", rows)
     pq.write_table(table, folder / "rows.parquet")
-    alone, on_ray = (
-        run_job(folder / "rows.parquet", arguments.model, *flags, sample_every=3600).steady_rate
-        for flags in (["--no-ray"], [])
-    )
-    print(f"In process {alone:.2f} rows/s, on Ray {on_ray:.2f} rows/s: {on_ray / alone:.0%}.")
+    shares = []
+    for _ in range(arguments.runs):
+        alone, on_ray = (
+            run_job(folder / "rows.parquet", arguments.model, *flags, sample_every=3600).steady_rate
+            for flags in (["--no-ray"], [])
+        )
+        shares.append(on_ray / alone)
+        print(f"In process {alone:.2f} rows/s, on Ray {on_ray:.2f} rows/s: {shares[-1]:.0%}.")
+    print(f"Median: {np.median(shares):.0%}.")
 
 
 def long_prompt(folder: Path, arguments: argparse.Namespace) -> None:
@@ -104,6 +108,7 @@ def main() -> None:
     parser.add_argument("file", nargs="?", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int)
+    parser.add_argument("--runs", type=int, default=3, help="of each side, in turns, for ray")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         measures[arguments.measure](Path(folder), arguments)

@@ -14,11 +14,21 @@ from prefixscore._model import quiet_libraries
 os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_DATASETS_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads would spin on the other worker's core
 quiet_libraries()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of parallel workers, one runs all that needs Ray, so that clusters start one at a time."""
+    for item in items:
+        if "shared_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(scope="session")

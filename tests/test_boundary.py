@@ -12,7 +12,9 @@ from tests.support import near, read_cases
 CASES = read_cases("boundary.jsonl")
 
 
-@pytest.mark.parametrize("way", ["python", "no ray", "ray"])
+@pytest.mark.parametrize(
+    "way", ["python", "no ray", pytest.param("ray", marks=pytest.mark.xdist_group("ray"))]
+)
 @pytest.mark.parametrize("model", sorted({case["model"] for case in CASES}))
 def test_boundary_cases(model, way, cli, tmp_path, request):
     cases = [case for case in CASES if case["model"] == model]

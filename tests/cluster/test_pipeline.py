@@ -28,9 +28,12 @@ def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
 
     @dataclass(frozen=True, kw_only=True)
     class Deadly(ScoreTask):
+        def _load(self, model):
+            pass  # the first row loads it, so an actor that dies at once starts sooner
+
         def _prepare(self, model, row):
             index = prompts.index(row["prompt"])
-            if index == 17 or (index == 6 and not deaths.read_text()):
+            if index == 15 or (index == 6 and not deaths.read_text()):
                 deaths.write_text(f"{deaths.read_text()}{index} ")
                 os.kill(os.getpid(), signal.SIGKILL)
             return super()._prepare(model, row)
@@ -40,7 +43,7 @@ def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
         run_batch(
             str(rows), str(out), ModelOptions(tiny_model), Deadly(), JobOptions(rows_per_part=5)
         )
-    assert deaths.read_text().split() == ["6", "17", "17", "17"]
+    assert deaths.read_text().split() == ["6", "15", "15", "15"]
     finished = written(out)
     assert len(finished) == 3 and not (out / "_SUCCESS").exists()
 

@@ -7,6 +7,7 @@ import signal
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 
 from tests.batch.jobs import assert_complete, save_rows, written
 from tests.processes import PREFIXSCORE, eventually, family, kill, started
@@ -27,6 +28,7 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.xdist_group("ray")
 def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli):
     rows, out, home = (
         save_rows(tmp_path / "rows.parquet", ROWS),

@@ -70,6 +70,7 @@ def cluster():
             yield SimpleNamespace(environment=environment, dashboard=dashboard, worker=worker)
 
 
+@pytest.mark.xdist_group("ray")
 def test_the_readmes_job_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path, scorer):
     rows, out = save_rows(tmp_path / "rows.parquet", ROWS), tmp_path / "out"
     readme = (ROOT / "README.md").read_text().replace("\\\n", " ")

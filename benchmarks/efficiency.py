@@ -7,17 +7,14 @@ import pyarrow as pa
 import torch
 
 from prefixscore import Scorer
-from prefixscore._engine.forest import build_forest
+from prefixscore._engine.forest import scoring_forest
 
 
 def necessary_flops(scorer: Scorer, table: pa.Table) -> float:
     """The weights on every node, the head on read nodes, and attention over ancestors."""
     model = scorer._model
-    rows = [scorer._task._prepare(model, row).row for row in table.to_pylist()]
-    forest = build_forest(
-        [row.paths[index][:-1] for row in rows for index in row.scorable],
-        [row.earliest - 1 for row in rows for _ in row.scorable],
-    )
+    requests = scorer._task._prepare(model, table.to_pylist())
+    forest = scoring_forest([request.row.fan for request in requests])
     backbone = model.engine.backbone
     config = backbone.config
     layers = [m for m in backbone.body.modules() if not isinstance(m, torch.nn.Embedding)]

@@ -1,5 +1,6 @@
 import os
 import secrets
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -16,6 +17,8 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_DATASETS_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # idle threads would spin on the other worker's core
+if not shutil.which("nvidia-smi"):  # Triton reads this when it is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 quiet_libraries()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 

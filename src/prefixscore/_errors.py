@@ -1,5 +1,11 @@
 """The three ways in which things go wrong. Each message is written for the user to read."""
 
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
 
 class RowError(ValueError):
     """One row cannot be scored; the others are not affected.
@@ -14,6 +20,23 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """A sound job could not finish. The command line exits with 1."""
+
+
+def each(
+    step: Callable[[_Item], _Result], rows: Iterable[_Item | RowError]
+) -> Iterator[_Result | RowError]:
+    """Take each row through a step. One that fails, now or earlier, goes on as its error."""
+    for row in rows:
+        try:
+            yield row if isinstance(row, RowError) else step(row)
+        except RowError as error:
+            yield error.with_traceback(None)  # its frames would keep the row's tokens alive
+
+
+def or_raise(outcome: _Result | RowError) -> _Result:
+    if isinstance(outcome, RowError):
+        raise outcome
+    return outcome
 
 
 def first_line(error: BaseException) -> str:

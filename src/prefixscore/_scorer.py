@@ -8,14 +8,15 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from prefixscore._engine.paths import Stats
-from prefixscore._errors import RowError
+from prefixscore._errors import or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
 from prefixscore.tasks._decide import DecideTask
 from prefixscore.tasks._decisions import decide_requests
+from prefixscore.tasks._ranking import Normalize
 from prefixscore.tasks._score import ScoreTask
-from prefixscore.tasks._scores import Normalize, Scores, score_requests
-from prefixscore.tasks._table import run_table
+from prefixscore.tasks._scores import Scores, score_requests
+from prefixscore.tasks._table import Overlapped, in_turn, run_table
 from prefixscore.tasks._task import Task
 
 
@@ -42,7 +43,7 @@ class Scorer:
         dtype: DType = "auto",
         sharing: Sharing = "auto",
         max_batch_tokens: int | None = None,
-        prefix_cache_mb: float = ModelOptions.prefix_cache_mb,
+        prefix_cache_mb: float | None = None,
     ) -> None:
         options = ModelOptions(
             model=os.fspath(model),
@@ -69,6 +70,8 @@ class Scorer:
             needed._check(self._model)
         for needed in tasks:
             needed._load(self._model)
+        on_gpu = self._model.running and self._model.device.type == "cuda"
+        self._schedule = Overlapped() if on_gpu else in_turn
 
     @property
     def stats(self) -> Stats:
@@ -78,12 +81,17 @@ class Scorer:
     @property
     def mode(self) -> str | None:
         """Either "shared" or "plain"; None if the task runs no causal model."""
-        return self._model.running.mode if self._model.running else None
+        return self._model.method.mode
 
     @property
     def mode_reason(self) -> str | None:
         """Why that mode was chosen."""
-        return self._model.running.reason if self._model.running else None
+        return self._model.method.reason
+
+    @property
+    def kernel(self) -> str | None:
+        """Either "fused" or "tiled" in the shared mode, and else None."""
+        return self._model.method.kernel
 
     def score(
         self,
@@ -104,21 +112,19 @@ class Scorer:
             truncate=truncate,
             chat=chat,
         )
+        task._load(self._model)
         [scores] = score_requests(self._model, [task._request(self._model, prompt, candidates)])
-        if isinstance(scores, RowError):
-            raise scores
-        return scores
+        return or_raise(scores)
 
     def decide(
         self, state: str | Mapping[str, Any] | Sequence[Any], questions: Sequence[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
         """Answer typed questions about `state`, in order. A bad one raises `RowError`."""
+        self._decider._load(self._model)
         request = self._decider._request(self._model, state, questions)
         [answers] = decide_requests(self._model, [request])
-        if isinstance(answers, RowError):
-            raise answers
-        return answers
+        return or_raise(answers)
 
     def __call__(self, table: pa.Table) -> pa.Table:
         """`table` with the task's columns added. A bad row gets an `error` and null results."""
-        return run_table(self._task, self._model, table)
+        return run_table(self._task, self._model, table, self._schedule)

@@ -19,9 +19,10 @@ from lm_eval.models.utils import resolve_max_length
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from prefixscore._engine.paths import Path, common_prefix
+from prefixscore._engine.paths import Fan
 from prefixscore._errors import RunError, UsageError
 from prefixscore._scorer import Scorer
+from prefixscore._text.joins import Joins
 from prefixscore._text.tokenizer import Tokenizer
 
 __all__ = ["PrefixScoreLM"]
@@ -58,9 +59,6 @@ class PrefixScoreLM(TemplateLM):
         super().__init__()
         if unknown:
             raise UsageError(f"the prefixscore model has no argument {', '.join(unknown)}")
-        cache: dict[str, Any] = (
-            {} if prefix_cache_mb is None else {"prefix_cache_mb": prefix_cache_mb}
-        )
         self._scorer = Scorer(
             pretrained,
             revision=None if revision in (None, "main") else str(revision),
@@ -70,7 +68,7 @@ class PrefixScoreLM(TemplateLM):
             dtype=_DTYPE_ALIASES.get(dtype) or dtype,
             sharing=sharing,
             max_batch_tokens=max_batch_tokens,
-            **cache,
+            prefix_cache_mb=prefix_cache_mb,
         )
         model = self._scorer._model
         self._engine, self._add_bos = model.engine, add_bos_token
@@ -178,40 +176,42 @@ class PrefixScoreLM(TemplateLM):
             return [([prefix], ids[1:] if ids[:1] == [prefix] else ids) for ids in encoded]
         stem = context.rstrip()
         own = np.array(self.tok_encode(stem), np.int32)
-        moved = [context[len(stem) :] + ending for ending in endings]
-        alone, *joined = self._bare.encode_with_endings(stem, moved)
+        joins = Joins(self._bare)
+        joins.add(stem, tuple(context[len(stem) :] + ending for ending in endings))
+        [(start, fork)] = joins
+        alone = np.concatenate([start, fork.alone])
         # Special tokens that come before the text cancel out; any others need the long way.
         if len(stem) > len(self._prefix_text) and np.array_equal(own[-len(alone) :], alone):
-            return [(own, tokens[len(alone) :]) for tokens in joined]
+            return [(own, tokens[len(fork.alone) :]) for tokens in fork.joined]
         return [self._encode_pair(context, ending) for ending in endings]
 
     def _score(self, pairs: Iterable[tuple[_Ids, _Ids]]) -> Iterator[tuple[float, bool]]:
-        for paths in self._batches(self._path(*pair) for pair in pairs):
-            for scores in self._engine.log_probs(paths):
-                if not np.isfinite(scores.log_probs).all():
-                    raise RunError("the model gave NaN or infinity; try dtype=float32")
-                yield float(scores.log_probs.sum()), bool(scores.greedy.all())
+        for fans in self._batches(self._path(*pair) for pair in pairs):
+            scores = self._engine.score(fans)
+            if not np.isfinite(totals := scores.totals()).all():
+                raise RunError("the model gave NaN or infinity; try dtype=float32")
+            greedy = np.logical_and.reduceat(scores.greedy, scores.offsets[:-1])
+            yield from zip(totals.tolist(), greedy.tolist(), strict=True)
 
-    def _path(self, context: _Ids, ending: _Ids) -> Path:
+    def _path(self, context: _Ids, ending: _Ids) -> Fan:
         if not (len(context) and 0 < len(ending) <= self.max_length):
             raise UsageError(
                 f"lm-eval's rule needs a context, and 1 to {self.max_length} tokens after it, but "
                 f"{len(ending)} follow {self.tokenizer.decode(context[-20:])!r}"
             )
         tokens = np.concatenate([context, ending], dtype=np.int32)[-(self.max_length + 1) :]
-        return Path(tokens, len(tokens) - len(ending))
+        return Fan.of_path(tokens, len(tokens) - len(ending))
 
-    def _batches(self, paths: Iterable[Path]) -> Iterator[list[Path]]:
+    def _batches(self, fans: Iterable[Fan]) -> Iterator[list[Fan]]:
         """Bounded in memory, and in work, so that the progress bar and the request cache move."""
-        most_new = _PASSES_PER_CALL * (self._engine.shared.budget if self._engine.shared else 64)
-        batch: list[Path] = []
+        most_new = _PASSES_PER_CALL * (self._engine.pass_tokens or 64)
+        batch: list[Fan] = []
         held = new = 0
-        for path in paths:
+        for fan in fans:
             if held >= _MOST_PATH_TOKENS or new >= most_new:
                 yield batch
                 batch, held, new = [], 0, 0
-            held += len(path.tokens)
-            new += len(path.tokens) - (common_prefix(batch[-1].tokens, path.tokens) if batch else 0)
-            batch.append(path)
+            held, new = held + fan.size, new + fan.cost(batch[-1:])
+            batch.append(fan)
         if batch:
             yield batch

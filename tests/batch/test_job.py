@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 
 import duckdb
@@ -13,7 +14,7 @@ import pytest
 from prefixscore._batch.locations import parse_location
 from prefixscore._batch.output import OutputFolder
 from tests.batch.jobs import assert_complete, save_rows, some_rows, written
-from tests.support import CASES, save_model, tiny_module
+from tests.support import save_model, tiny_module
 
 
 @pytest.fixture
@@ -36,11 +37,9 @@ def test_the_output_opens_in_the_usual_tools(score, rows, out, scorer):
     assert pl.read_parquet(out / "*.parquet")["id"].to_list() == list(range(20))
     assert duckdb.sql(f"select count(best) from '{out}/*.parquet'").fetchall() == [(20,)]
     manifest = json.loads((out / "_manifest.json").read_text())
-    assert (manifest["format_version"], manifest["dtype"], manifest["mode"]) == (
-        1,
-        "float32",
-        "shared",
-    )
+    described = [manifest[key] for key in ("format_version", "dtype", "mode", "kernel")]
+    assert described == [2, "float32", "shared", "tiled"]
+    assert re.search("^Kernel +tiled$", run.out, re.M)
     assert "20 of 20 rows" in run.err
 
 
@@ -201,10 +200,3 @@ class TestResume:
         out.mkdir()
         (out / "_manifest.json").write_text('{"format_version": 99}')
         assert "a newer prefixscore wrote it" in score(rows).err
-
-    def test_format_1_stays_readable(self):
-        output = OutputFolder(parse_location(str(CASES / "output_v1")))
-        manifest = output.read_manifest()
-        parts = [output.read_part(manifest, part) for part in range(manifest.parts)]
-        assert [len(part) for part in parts] == [4, 2]
-        assert parts[0]["scores"][0][0]["num_tokens"].as_py() == 1

@@ -3,10 +3,12 @@
 import os
 import signal
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import boto3
 import pyarrow.parquet as pq
 import pytest
+import torch
 from moto.server import ThreadedMotoServer
 
 from prefixscore._batch.job import JobOptions
@@ -29,14 +31,14 @@ def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
     @dataclass(frozen=True, kw_only=True)
     class Deadly(ScoreTask):
         def _load(self, model):
-            pass  # the first row loads it, so an actor that dies at once starts sooner
+            pass  # the first batch loads it, so an actor that dies at once starts sooner
 
-        def _prepare(self, model, row):
+        def _cells(self, row):
             index = prompts.index(row["prompt"])
             if index == 15 or (index == 6 and not deaths.read_text()):
                 deaths.write_text(f"{deaths.read_text()}{index} ")
                 os.kill(os.getpid(), signal.SIGKILL)
-            return super()._prepare(model, row)
+            return super()._cells(row)
 
     rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
     with pytest.raises(RunError, match=f"rows 15 to 19 of {rows} killed their actor 3 times"):
@@ -104,9 +106,12 @@ GPUS = [{"CPU": 0}, {"CPU": 8, "GPU": 1}, {"CPU": 32, "GPU": 4}]
         ([{"CPU": 2}], "auto", {}, False, Pool(1, 1, 2, 0)),
         ([{"CPU": 32}], "auto", {}, False, Pool(4, 4, 8, 0)),
         ([{"CPU": 2}], "auto", {"actors": 4}, False, Pool(4, 4, 0.5, 0)),
-        (GPUS, "auto", {}, True, Pool(5, None, 0, 1)),
-        (GPUS, "auto", {"gpus_per_actor": 0.5}, True, Pool(10, None, 0, 0.5)),
-        (GPUS[:1], "cuda", {"actors": 8}, True, Pool(1, 8, 0, 1)),
+        (GPUS, "auto", {}, True, Pool(5, None, 8, 1)),
+        (GPUS, "auto", {"gpus_per_actor": 0.5}, True, Pool(10, None, 4, 0.5)),
+        (GPUS[:1], "cuda", {"actors": 8}, True, Pool(1, 8, 4, 1)),
+        ([{"CPU": 96, "GPU": 2}], "cpu", {"gpus_per_actor": 1}, False, Pool(2, 2, 8, 1)),
+        ([{"CPU": 1, "GPU": 1}], "cuda", {"gpus_per_actor": 0.3}, False, Pool(3, 3, 0.333, 0.3)),
+        (GPUS, "cpu", {}, True, Pool(5, None, 8, 0)),
     ],
 )
 def test_the_pool_fits_the_cluster(nodes, device, options, can_grow, pool):
@@ -116,3 +121,18 @@ def test_the_pool_fits_the_cluster(nodes, device, options, can_grow, pool):
 def test_a_gpu_that_can_never_come_is_not_waited_for():
     with pytest.raises(UsageError, match="room for 0 actors"):
         plan_pool([{"CPU": 2}], "cuda", JobOptions(), can_grow=False)
+
+
+@pytest.mark.parametrize(("gpus", "share"), [(1, []), (0.25, [0.25])])
+def test_an_actor_keeps_to_its_share_of_a_gpu(gpus, share, monkeypatch):
+    """CUDA is only pretended here."""
+    from prefixscore._cluster import worker
+
+    given, limits = SimpleNamespace(get_assigned_resources=lambda: {"CPU": 3, "GPU": gpus}), []
+    monkeypatch.setattr(worker.ray, "get_runtime_context", lambda: given)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", limits.append)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "1")
+    assert worker.settle(ModelOptions("any")).device == "cuda"
+    assert (limits, os.environ["RAYON_NUM_THREADS"]) == (share, "3")

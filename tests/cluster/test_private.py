@@ -12,7 +12,7 @@ import pytest
 from tests.batch.jobs import assert_complete, save_rows, written
 from tests.processes import PREFIXSCORE, eventually, family, kill, started
 
-ROWS = 2000
+ROWS = 4000
 
 
 def addresses(processes):
@@ -55,7 +55,8 @@ def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli
     after_kill = written(out)
     assert len(pq.read_table(out)) == 10 * len(after_kill) < ROWS
 
-    with started([*PREFIXSCORE, *arguments], env=environment) as job:
+    rehearsal = ["--device", "cpu", "--gpus-per-actor", 1]  # the cluster declares a logical GPU
+    with started([*PREFIXSCORE, *arguments, *rehearsal], env=environment) as job:
         eventually(lambda: len(written(out)) > len(after_kill), job)
         processes = family(job)
         os.killpg(job.pid, signal.SIGINT)

@@ -23,7 +23,7 @@ def close(answer):
 
 def paths_of(decider, state, questions):
     request = decider._decider._request(decider._model, state, questions)
-    return [[path.tolist() for path in paths] for paths in request.paths]
+    return [[path.tolist() for path in fan.paths()] for fan in request.fans]
 
 
 def test_each_type_has_its_own_fields(decider):

@@ -1,10 +1,14 @@
+from itertools import groupby
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.engine import Engine
-from prefixscore._engine.paths import Path, Stats
+from prefixscore._engine.paths import Contest, Fan, Stats
+from prefixscore._engine.ragged import Ragged
 
 
 def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1):
@@ -23,7 +27,37 @@ def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1):
 
 
 def path(tokens, start=1):
-    return Path(np.array(tokens, np.int32), start)
+    """Tokens that are scored from `start` on."""
+    return SimpleNamespace(tokens=np.array(tokens, np.int32), start=start)
+
+
+def fans_of(paths):
+    """Neighbours with the same stem make one fan."""
+    return [
+        Fan(np.array(stem, np.int32), Ragged.of([p.tokens[p.start :] for p in alike]))
+        for stem, alike in groupby(paths, lambda p: p.tokens[: p.start].tolist())
+    ]
+
+
+def by_path(scores):
+    """Each branch's `log_probs` and `greedy`, or None if it was left unfinished."""
+    spans = map(slice, scores.offsets[:-1], scores.offsets[1:])
+    return [
+        SimpleNamespace(log_probs=scores.log_probs[span], greedy=scores.greedy[span])
+        if finished
+        else None
+        for span, finished in zip(spans, scores.finished, strict=True)
+    ]
+
+
+def score_paths(engine, paths):
+    return by_path(engine.score(fans_of(paths)))
+
+
+def search_rows(engine, rows, keep):
+    """Each row's paths have one stem."""
+    found = iter(by_path(engine.score([Contest(*fans_of(row), keep) for row in rows])))
+    return [[next(found) for _ in row] for row in rows]
 
 
 @st.composite
@@ -35,7 +69,8 @@ def forests(draw, most=8):
         stem = draw(st.sampled_from(sequences))
         stem = stem[: draw(st.integers(0, len(stem)))]
         sequences.append(stem + draw(st.lists(token, min_size=max(0, 2 - len(stem)), max_size=6)))
-    return [path(tokens, draw(st.integers(1, len(tokens) - 1))) for tokens in sequences]
+    start = st.just(draw(st.integers(1, 4))) | st.integers(1, 15)  # often the same, to make fans
+    return [path(tokens, min(draw(start), len(tokens) - 1)) for tokens in sequences]
 
 
 def branching_paths(length=40, seed=0):

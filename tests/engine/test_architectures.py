@@ -7,7 +7,7 @@ import torch
 
 from prefixscore._engine import tiled
 from prefixscore._errors import UsageError
-from tests.engine.strategies import branching_paths, make_engine, path
+from tests.engine.strategies import branching_paths, make_engine, path, score_paths
 from tests.support import ROOT, eager_log_probs, near, tiny_module
 
 WINDOW = {"sliding_window": 20}  # longer than the probe's paths, shorter than the test's
@@ -85,8 +85,8 @@ FAMILIES = {
 def test_scores_match_eager(family):
     mode, kind, settings = FAMILIES[family]
     engine = make_engine(tiny_module(kind, **settings), budget=50, cache_bytes=1 << 20, lanes=2)
-    found = SHORT if "run alone" in engine.reason else engine.mode
-    assert found == mode, engine.reason
+    found = SHORT if "run alone" in engine.method.reason else engine.method.mode
+    assert found == mode, engine.method.reason
     assert mode == PLAIN or engine.shared.lanes
 
     # Long paths come first, and some lengths lie around each threshold.
@@ -100,7 +100,7 @@ def test_scores_match_eager(family):
     for threads in (1, 2):
         torch.set_num_threads(threads)
         for _ in ("cold", "from the cache"):
-            for scores, values in zip(engine.log_probs(paths), expected, strict=True):
+            for scores, values in zip(score_paths(engine, paths), expected, strict=True):
                 assert scores.log_probs == near(values)
         if engine.shared:
             engine.shared.cache.clear()
@@ -118,15 +118,16 @@ def test_the_docs_list_these_families():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_probe_catches_broken_attention(dtype, monkeypatch, caplog):
     module = tiny_module().to(dtype)
-    assert make_engine(module).mode == "shared"
+    assert make_engine(module).method.mode == "shared"
 
     sound = tiled._Tile._bias
     monkeypatch.setattr(tiled._Tile, "_bias", lambda *args: torch.zeros_like(sound(*args)))
     engine = make_engine(module)
-    assert (engine.mode, len(caplog.records)) == ("plain", 1)
-    assert "differs from separate forwards" in engine.reason
-    [scores] = engine.log_probs([path([3, 4, 5, 6])])
-    assert scores.log_probs == near(eager_log_probs(module, [3, 4, 5, 6], 1))
+    assert (engine.method.mode, len(caplog.records)) == ("plain", 1)
+    assert "differs from separate forwards" in engine.method.reason
+    [scores] = score_paths(engine, [path([3, 4, 5, 6])])
+    with engine.backbone.float32_logits():
+        assert scores.log_probs == near(eager_log_probs(module, [3, 4, 5, 6], 1))
 
 
 def test_a_model_that_sees_later_tokens_is_refused():

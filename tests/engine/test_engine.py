@@ -1,13 +1,25 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixscore._engine import forest as forest_module
 from prefixscore._engine.cache import PrefixCache
+from prefixscore._engine.memory import Budget
 from prefixscore._engine.probe import Probe
 from prefixscore._engine.tiled import TiledKernel
-from tests.engine.strategies import branching_paths, forests, make_engine, path
+from tests.engine.strategies import (
+    branching_paths,
+    fans_of,
+    forests,
+    make_engine,
+    path,
+    score_paths,
+    search_rows,
+)
 from tests.support import eager_log_probs, near, tiny_module
 
 MODULE = tiny_module()
@@ -18,18 +30,19 @@ SCHEDULES = st.sampled_from([(1, 1), (2, 1), (3, 1), (7, 1), (1000, 1), (3, 3), 
 
 
 def follow(engine, schedule):
-    engine.shared.budget, threads = schedule
+    tokens, threads = schedule
+    engine.shared.budget, engine.shared.most_held = Budget(tokens), 12 * tokens
     torch.set_num_threads(threads)
 
 
 def assert_right(engine, paths):
-    for ours, plain in zip(engine.log_probs(paths), PLAIN.log_probs(paths), strict=True):
+    for ours, plain in zip(score_paths(engine, paths), score_paths(PLAIN, paths), strict=True):
         assert ours.log_probs == near(plain.log_probs)
         assert ours.greedy.tolist() == plain.greedy.tolist()
 
 
 def test_the_plain_mode_is_one_eager_forward():
-    for p, scores in zip(branching_paths(), PLAIN.log_probs(branching_paths()), strict=True):
+    for p, scores in zip(branching_paths(), score_paths(PLAIN, branching_paths()), strict=True):
         assert scores.log_probs == near(eager_log_probs(MODULE, p.tokens, p.start))
 
 
@@ -46,8 +59,8 @@ def test_any_forest_order_and_budget_match_the_plain_mode(paths, schedule, rando
 @given(forests(), SCHEDULES)
 def test_last_hidden_states_match_the_plain_mode(paths, schedule):
     follow(SHARED, schedule)
-    sequences = [p.tokens[: p.start] for p in paths]
-    assert SHARED.last_hidden(sequences).numpy() == near(PLAIN.last_hidden(sequences).numpy())
+    fans = fans_of(paths)
+    assert SHARED.last_hidden(fans).numpy() == near(PLAIN.last_hidden(fans).numpy())
 
 
 def test_a_forest_of_many_tiles_and_passes():
@@ -59,7 +72,7 @@ def test_greedy_tokens_are_found_in_any_block_of_the_vocabulary():
     for _ in range(12):
         tokens.append(int(module(torch.tensor([tokens])).logits[0, -1].argmax()))
     tokens += [2047, 2048, 4999]
-    [scores] = make_engine(module).log_probs([path(tokens)])
+    [scores] = score_paths(make_engine(module), [path(tokens)])
     assert scores.greedy.tolist() == [True] * 12 + [False] * 3
     assert scores.log_probs == near(eager_log_probs(module, tokens, 1))
 
@@ -67,7 +80,7 @@ def test_greedy_tokens_are_found_in_any_block_of_the_vocabulary():
 def test_of_tied_tokens_only_the_first_is_greedy():
     module = tiny_module(vocab_size=5000)
     module.lm_head.weight.data.zero_()
-    [scores] = make_engine(module).log_probs([path([5, 0, 1, 2048])])
+    [scores] = score_paths(make_engine(module), [path([5, 0, 1, 2048])])
     assert scores.greedy.tolist() == [True, False, False]
 
 
@@ -80,17 +93,24 @@ class TestPrefixCache:
     def test_results_and_the_bound_hold_in_any_state(self, calls, max_bytes, schedule, data):
         cache = self.engine.shared.cache = PrefixCache(max_bytes, LAYOUT)
         for paths in [*calls, *calls]:
-            if data.draw(st.booleans(), "a pass fails first"):
+            if data.draw(st.booleans(), label="a pass fails first"):
                 follow(self.engine, (schedule[0], 1))  # a new hook does not reach the lanes
                 broken = MODULE.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
                 with broken, pytest.raises(ZeroDivisionError):
-                    self.engine.log_probs(paths)
+                    score_paths(self.engine, paths)
             follow(self.engine, schedule)
             assert_right(self.engine, paths)
             assert cache.used_bytes <= max_bytes
             assert sum(t.nbytes for layer in cache.pool for t in layer) <= max_bytes
-            assert sorted(cache.slots.values()) == np.flatnonzero(cache.taken).tolist()
-            assert all(parent == -1 or cache.taken[parent] for parent, _ in cache.slots)
+            assert len(set(cache.slots)) == len(cache.slots)
+            assert set(cache.parent[cache.slots]) <= {-1, *cache.slots}
+
+    @given(st.lists(forests(4), min_size=2, max_size=4))
+    def test_hashes_that_collide_cost_only_time(self, calls):
+        self.engine.shared.cache = PrefixCache(12_000, LAYOUT)
+        with mock.patch.object(forest_module, "_mixed", lambda tokens, _: tokens % 2):
+            for paths in [*calls, *calls]:
+                assert_right(self.engine, paths)
 
     def test_a_header_is_computed_once_and_outlives_the_questions(self):
         engine, header = make_engine(MODULE, cache_bytes=40 * 512), list(range(10, 40))
@@ -106,8 +126,8 @@ class TestTopK:
     def test_nothing_that_could_win_is_left_out(self, rows, keep, schedule):
         follow(SHARED, schedule)
         rows = [[path([7, index, *p.tokens], 2) for p in row] for index, row in enumerate(rows)]
-        for row, found in zip(rows, SHARED.best_log_probs(rows, [keep] * len(rows)), strict=True):
-            full = PLAIN.log_probs(row)
+        for row, found in zip(rows, search_rows(SHARED, rows, keep), strict=True):
+            full = score_paths(PLAIN, row)
             totals = [scores.log_probs.sum() for scores in full]
             bar = sorted(totals, reverse=True)[:keep][-1]
             for ours, plain, total in zip(found, full, totals, strict=True):
@@ -122,28 +142,12 @@ class TestTopK:
         row = [path([5, 6, *ending], 2) for ending in endings]
         row += [path(likely, 2), path(likely[:3], 2), path(likely, 2)]
         engine = make_engine(MODULE)
-        [found] = engine.best_log_probs([row], [3])
+        [found] = search_rows(engine, [row], 3)
         searched = engine.stats.computed_tokens
-        totals = np.array([scores.log_probs.sum() for scores in engine.log_probs(row)])
+        totals = np.array([scores.log_probs.sum() for scores in score_paths(engine, row)])
         for index in np.argsort(-totals)[:3]:
             assert found[index].log_probs.sum() == near(totals[index])
         assert searched < (engine.stats.computed_tokens - searched) / 5
-
-
-@pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("Allocator: can't allocate memory")]
-)
-def test_out_of_memory_halves_the_budget_and_goes_on(error):
-    module = tiny_module()
-    engine = make_engine(module, budget=64, cache_bytes=1 << 20)
-
-    def fit_ten_tokens(_, inputs):
-        if inputs[0].shape[1] > 10:
-            raise error
-
-    module.model.layers[1].mlp.register_forward_pre_hook(fit_ten_tokens)
-    assert_right(engine, branching_paths())
-    assert 5 <= engine.shared.budget <= 10
 
 
 def test_a_nan_touches_no_other_path_now_or_later():
@@ -151,7 +155,9 @@ def test_a_nan_touches_no_other_path_now_or_later():
     engine = make_engine(module, cache_bytes=1 << 20)
     module.model.embed_tokens.weight.data[4] = torch.nan
     good, bad = path([1, 2, 5, 6, 7], 4), path([1, 2, 4, 6, 7], 4)
-    for ours, spoiled in engine.log_probs([good, bad]), *engine.best_log_probs([[good, bad]], [1]):
+    rival = path([1, 2, 5, 6, 4, 7], 4)
+    (searched, _), (spoiled,) = search_rows(engine, [[good, rival], [bad]], 1)
+    for ours, theirs in score_paths(engine, [good, bad]), (searched, spoiled):
         assert ours.log_probs == near(eager_log_probs(MODULE, good.tokens, 4))
-        assert np.isnan(spoiled.log_probs).all()
+        assert np.isnan(theirs.log_probs).all()
     assert engine.shared.cache.used_bytes == 0

@@ -8,7 +8,8 @@ import torch
 
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.lanes import Lanes
-from tests.engine.strategies import branching_paths, make_engine, path
+from prefixscore._engine.memory import Budget
+from tests.engine.strategies import branching_paths, make_engine, path, score_paths
 from tests.support import eager_log_probs, near, tiny_module
 
 LONG = [path(range(3, 203), 100)]
@@ -20,7 +21,7 @@ def two_threads(restore_thread_count):
 
 
 def assert_right(engine, paths):
-    for p, scores in zip(paths, engine.log_probs(paths), strict=True):
+    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
         assert scores.log_probs == near(eager_log_probs(tiny_module(), p.tokens, p.start))
 
 
@@ -70,7 +71,7 @@ def test_a_thread_count_set_after_loading_is_obeyed():
 def test_a_path_too_long_to_hold_in_every_lane_runs_in_turn():
     seen = set()
     engine, _ = hooked_engine(lambda _: seen.add(threading.current_thread()))
-    engine.shared.budget = 1024
+    engine.shared.budget = Budget(1024)
     assert_right(engine, [path([5, 6, 7] * 700, 2090)])
     assert seen == {threading.current_thread()}
 
@@ -90,7 +91,7 @@ def test_a_failure_or_ctrl_c_leaves_no_pass_running_and_nothing_cached(error, po
 
     engine, hooks = hooked_engine(fail)
     with pytest.raises(error):
-        engine.log_probs(LONG)
+        score_paths(engine, LONG)
     ended.set()
     engine.shared.lanes._pool.shutdown()
     assert not any(late)
@@ -100,21 +101,22 @@ def test_a_failure_or_ctrl_c_leaves_no_pass_running_and_nothing_cached(error, po
     assert_right(engine, LONG)
 
 
-def test_out_of_memory_in_one_lane_keeps_the_passes_before_it():
+def test_out_of_memory_in_one_lane_keeps_the_passes_before_it(caplog):
     def fit_less_later(positions):
         if positions[0] >= 60 and len(positions) > 10:
             raise MemoryError
 
     engine, _ = hooked_engine(fit_less_later)
     assert_right(engine, LONG)
-    assert (engine.shared.budget, engine.stats.computed_tokens) == (20, 199)
+    assert engine.stats.computed_tokens == 199
+    assert "going on with 20 tokens a pass" in caplog.text
 
 
 def test_a_model_that_cannot_be_copied_still_shares():
     module = tiny_module()
     module.lock = threading.Lock()
     engine = make_engine(module, lanes=2)
-    assert (engine.mode, engine.shared.lanes) == ("shared", None)
+    assert (engine.method.mode, engine.shared.lanes) == ("shared", None)
     assert_right(engine, branching_paths())
 
 
@@ -123,5 +125,5 @@ def test_a_model_whose_copies_go_wrong_still_shares():
     forward = module.model.forward
     module.model.forward = lambda **keywords: forward(**keywords)  # a copy calls the original
     engine = make_engine(module, lanes=2)
-    assert (engine.mode, engine.shared.lanes) == ("shared", None)
+    assert (engine.method.mode, engine.shared.lanes) == ("shared", None)
     assert_right(engine, branching_paths())

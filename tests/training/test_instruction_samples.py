@@ -8,6 +8,7 @@ from tokenizers.processors import TemplateProcessing
 from torch.utils.data import DataLoader
 
 from prefixscore import RowError, UsageError
+from prefixscore._errors import or_raise
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.samples import InstructionDataset
 from prefixscore.tasks import InstructionSamplesTask
@@ -21,7 +22,7 @@ ROW = {"instruction": "Say it", "response": "yes or no"}
 
 def sample(row, hf=HF, **options):
     """The texts of the prompt and of the labels, the tensors, and the warnings."""
-    made = InstructionSamplesTask(**options)._sample(Tokenizer(hf), row)
+    made = or_raise(*InstructionSamplesTask(**options)._samples(Tokenizer(hf), [row]))
     tensors = made.padded()
     ids, labelled = tensors["input_ids"], tensors["labels"] != -100
     assert (tensors["labels"][labelled] == ids[labelled]).all()

@@ -1,17 +1,25 @@
 """Where the stages run."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
 import pyarrow as pa
 
+from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
 from prefixscore._batch.stages import PartReader, PartScorer, Plan
 from prefixscore._model import Model
 
 
 class Executor(Protocol):
-    def uses_gpu(self) -> bool: ...
+    @property
+    def gpu_actors(self) -> int:
+        """How many actors start with a GPU, even if they only rehearse."""
+
+    @property
+    def computes_on_gpu(self) -> bool: ...
 
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         """Read, score and write the parts, and yield each one's receipt, in any order."""
@@ -19,15 +27,31 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class InProcess:
-    """The same stages as on Ray, one part after another."""
+    """The same stages as on Ray, with this process as the one actor."""
 
     model: Model
+    rehearses: bool = False
 
-    def uses_gpu(self) -> bool:
+    @property
+    def gpu_actors(self) -> int:
+        return int(self.computes_on_gpu or self.rehearses)
+
+    @property
+    def computes_on_gpu(self) -> bool:
         return self.model.device.type == "cuda"
 
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         read = PartReader(plan.inputs, plan.manifest)
-        score = PartScorer(plan.model, plan.task, plan.output, plan.manifest)
-        for part in parts:
-            yield score(read(pa.table({"part": [part]})))
+        at_once = PARTS_IN_A_GPU_ACTOR if self.gpu_actors else 1
+        score = PartScorer(plan.model, plan.task, plan.output, plan.manifest, parts_at_once=at_once)
+        parcels = (read(pa.table({"part": [part]})) for part in parts)
+        if at_once == 1:  # in this thread, where Ctrl-C can stop a slow part
+            yield from map(score, parcels)
+            return
+        started: deque[Future[pa.Table]] = deque()
+        with ThreadPoolExecutor(at_once) as pool:
+            for parcel in parcels:
+                if len(started) == at_once:
+                    yield started.popleft().result()
+                started.append(pool.submit(score, parcel))
+            yield from (future.result() for future in started)

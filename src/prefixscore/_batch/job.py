@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from prefixscore._batch.executor import Executor
@@ -11,15 +11,15 @@ from prefixscore._batch.inputs import Inputs, scan_inputs
 from prefixscore._batch.locations import parse_location
 from prefixscore._batch.manifest import Manifest, differences
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
+from prefixscore._batch.parts import rows_per_part
 from prefixscore._batch.stages import Plan, read_receipt
 from prefixscore._batch.summary import Summary, summarize
+from prefixscore._engine.paths import Method
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import Model, ModelOptions
-from prefixscore._model.options import default_dtype
+from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share, default_dtype
 from prefixscore._options import check_options, option
 from prefixscore.tasks._task import Task
-
-_FEWEST_ROWS, _MOST_ROWS, _MOST_BYTES, _PARTS_AIMED_AT = 32, 4096, 32 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,16 @@ class JobOptions:
     actors: int | None = option(
         None, minimum=1, help="Model replicas. Default: one a GPU, or one for every 8 CPUs."
     )
-    gpus_per_actor: float | None = option(
-        None, minimum=0, help="0 to 1. Default: 1 if the cluster has a GPU now, else 0."
-    )
+    gpus_per_actor: float | None = option(None, minimum=0, help=GPUS_PER_ACTOR_HELP)
     rows_per_part: int | None = option(
-        None, minimum=1, help="Rows in each output file. Default: 32 to 4096, by the input's size."
+        None,
+        minimum=1,
+        help="Rows in each output file. Default: 32 to 4096 on a CPU, seconds of work on a GPU.",
     )
 
     def __post_init__(self) -> None:
         check_options(self)
-        if (self.gpus_per_actor or 0) > 1:
-            raise UsageError("--gpus-per-actor can be 1 at most: a model runs on one GPU")
+        check_gpu_share(self.gpus_per_actor)
 
 
 def run_job(
@@ -57,7 +56,7 @@ def run_job(
     inputs = scan_inputs(parse_location(source), task, output.location)
     model = Model(model_options)
     task._check(model)
-    manifest = _describe(inputs, model, task, options)
+    manifest = _describe(inputs, model, task)
 
     with output.locked():
         stored = output.read_manifest()
@@ -68,10 +67,18 @@ def run_job(
         resuming = manifest is stored
         summary, pending = _take_stock(output, manifest, task) if resuming else (Summary(), None)
 
+        if pending and task._reads_logits(model):
+            _check_same_rule(manifest, output)
         if pending != []:
             with start_executor(model) as executor:
+                if not resuming:
+                    rows = options.rows_per_part or rows_per_part(
+                        inputs, model, task, gpu_actors=executor.gpu_actors
+                    )
+                    manifest = replace(manifest, rows_per_part=rows)
                 if manifest.dtype == "auto":
-                    manifest = replace(manifest, dtype=default_dtype(on_gpu=executor.uses_gpu()))
+                    dtype = default_dtype(on_gpu=executor.computes_on_gpu)
+                    manifest = replace(manifest, dtype=dtype)
                 if stored and not resuming:
                     output.remove_job(stored)
                 output.remove([SUCCESS])
@@ -88,10 +95,8 @@ def run_job(
     return summary
 
 
-def _describe(inputs: Inputs, model: Model, task: Task[Any], options: JobOptions) -> Manifest:
-    row_bytes = max(scanned.shard.decoded_bytes // scanned.shard.rows for scanned in inputs.files)
-    # Small parts spread a small job and lose little; large ones share more and make fewer files.
-    rows = min(max(-(-inputs.rows // _PARTS_AIMED_AT), _FEWEST_ROWS), _MOST_ROWS)
+def _describe(inputs: Inputs, model: Model, task: Task[Any]) -> Manifest:
+    """The job as it is asked for. Its parts and an automatic dtype depend on where it runs."""
     return Manifest(
         task=task._name,
         **model.identity(),
@@ -106,20 +111,31 @@ def _describe(inputs: Inputs, model: Model, task: Task[Any], options: JobOptions
             for scanned in inputs.files
         ],
         columns={field.name: str(field.type) for field in list(inputs.schema)[:-1]},
-        rows_per_part=options.rows_per_part or min(rows, _MOST_BYTES // (row_bytes + 1) + 1),
+        rows_per_part=inputs.rows,
     )
 
 
 def _can_resume(stored: Manifest, asked: Manifest, output: OutputFolder) -> bool:
     """A different job is refused, unless it never got as far as writing anything."""
     found = list(differences(stored, asked))
-    if found and any(name.endswith(".parquet") for name in output.names()):
+    has_parts = any(name.endswith(".parquet") for name in output.names())
+    if found and has_parts:
         listed = "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if found[5:] else "")
         raise UsageError(
             f"{output.location} holds a different job: {listed}. "
             "Choose another OUTPUT, or pass --overwrite to replace it"
         )
-    return not found
+    # If its model never ran, its dtype and parts may be meant for a GPU that was not there.
+    return not found and (has_parts or stored.mode is not None)
+
+
+def _check_same_rule(stored: Manifest, output: OutputFolder) -> None:
+    if stored.format_version == 1 and stored.dtype != "float32":
+        raise UsageError(
+            f"{output.location} holds an unfinished job whose logits were rounded to "
+            f"{stored.dtype}. This release keeps them in float32, so its numbers would not match. "
+            "Finish it with the release that began it, or pass --overwrite to start afresh"
+        )
 
 
 def _check_free(output: OutputFolder, *, overwrite: bool) -> None:
@@ -136,7 +152,10 @@ def _take_stock(
     output: OutputFolder, manifest: Manifest, task: Task[Any]
 ) -> tuple[Summary, list[int]]:
     """The summary of the finished parts, and the numbers of the others."""
-    summary, pending = Summary(mode=manifest.mode, mode_reason=manifest.mode_reason), []
+    summary, pending = (
+        Summary(method=Method(manifest.mode, manifest.mode_reason, manifest.kernel)),
+        [],
+    )
     for part in range(manifest.parts):
         table = output.read_part(manifest, part)
         if table is None:
@@ -172,8 +191,11 @@ def _run_parts(
             continue  # a retry wrote the same file again
         pending.remove(part)
         summary.add(report)
-        if (manifest.mode, manifest.mode_reason) != (report.mode, report.mode_reason):
-            manifest = replace(manifest, mode=report.mode, mode_reason=report.mode_reason)
+        used = summary.method
+        if (manifest.mode, manifest.mode_reason, manifest.kernel) != astuple(used)[:3]:
+            manifest = replace(
+                manifest, mode=used.mode, mode_reason=used.reason, kernel=used.kernel
+            )
             plan.output.write(MANIFEST, manifest.to_json())
         on_progress(summary, manifest.rows)
     if pending:

@@ -10,7 +10,8 @@ from typing import Any
 from prefixscore._errors import UsageError
 from prefixscore._options import flag
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `kernel`, and in half precision it rounded logits before the softmax."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -29,6 +30,8 @@ class Manifest:
     rows_per_part: int
     mode: str | None = None
     mode_reason: str | None = None
+    kernel: str | None = None
+    format_version: int = FORMAT_VERSION
 
     @cached_property
     def rows(self) -> int:
@@ -44,19 +47,25 @@ class Manifest:
     @cached_property
     def job_id(self) -> str:
         """Stamped on each part, so that a late write by a dead job is never taken for ours."""
-        identity = [self.task, self.revision, self.adapter_revision, self.dtype, self.settings]
-        text = json.dumps([*identity, self.inputs, self.rows_per_part], sort_keys=True)
+        identity: list[Any] = [self.task, self.revision, self.adapter_revision, self.dtype]
+        identity += [self.settings, self.inputs, self.rows_per_part]
+        if self.format_version > 1:
+            identity.append(self.format_version)
+        text = json.dumps(identity, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def to_json(self) -> bytes:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
+        fields = {"format_version": self.format_version, **asdict(self)}
+        if self.format_version == 1:
+            del fields["kernel"]
+        return json.dumps(fields, indent=1).encode()
 
     @staticmethod
     def from_json(data: bytes, where: str) -> "Manifest":
         try:
             fields = json.loads(data)
-            version = fields.pop("format_version")
-            if version == FORMAT_VERSION:
+            version = fields["format_version"]
+            if version in (1, FORMAT_VERSION):
                 return Manifest(**fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{where} is damaged, or is not prefixscore's") from error

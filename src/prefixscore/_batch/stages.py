@@ -1,7 +1,9 @@
 """A part's two stages: it is read, then it is scored and stored."""
 
 import json
+import threading
 import time
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ from prefixscore._batch.inputs import Inputs, RowReader
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._batch.summary import Summary, summarize
+from prefixscore._engine.paths import Method
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
+from prefixscore.tasks._table import Overlapped
 from prefixscore.tasks._task import Task
 
-_PART = b"prefixscore.part"
+_PACKED = pa.large_binary()
 
 
 @dataclass(frozen=True)
@@ -30,43 +34,64 @@ class Plan:
 
 
 class PartReader:
-    """Takes a table with one part's number in `part`, and gives that part's rows."""
+    """Takes a table with one part's number in `part`, and gives that part as a parcel.
+
+    A parcel is a table of one row, which holds all of the part's rows. Ray Data regroups rows on
+    their way to a GPU, but it cannot split or merge a batch of one.
+    """
 
     def __init__(self, inputs: Inputs, manifest: Manifest) -> None:
         self._rows, self._manifest = RowReader(inputs), manifest
 
     def __call__(self, ticket: pa.Table) -> pa.Table:
-        [part] = ticket["part"].to_pylist()
-        table = self._rows.read(self._manifest.rows_of(part))
-        return table.replace_schema_metadata({_PART: str(part)})
+        table = self._rows.read(self._manifest.rows_of(part_of(ticket)))
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return ticket.append_column("rows", pa.array([memoryview(sink.getvalue())], _PACKED))
 
 
 class PartScorer(Scorer):
-    """A `Scorer` that stores each part before it takes the next, and gives a receipt for it.
+    """A `Scorer` that stores each part itself, and gives a receipt for it. Threads may share it.
 
     With a separate writing stage, scored parts would queue up in memory, for a crash to lose.
     """
 
     def __init__(
-        self, model: ModelOptions, task: Task[Any], output: OutputFolder, manifest: Manifest
+        self,
+        model: ModelOptions,
+        task: Task[Any],
+        output: OutputFolder,
+        manifest: Manifest,
+        *,
+        parts_at_once: int,
     ) -> None:
         super().__init__(task=task, **asdict(model))
+        if parts_at_once > 1:  # a rehearsal too
+            self._schedule = Overlapped()
         self._output, self._manifest = output, manifest
+        self._reported: Counter[str] = Counter()
+        self._reporting = threading.Lock()
 
-    def __call__(self, table: pa.Table) -> pa.Table:
-        part, before, started = part_of(table), asdict(self.stats), time.time()
-        table = super().__call__(table)
+    def __call__(self, parcel: pa.Table) -> pa.Table:
+        part, started = part_of(parcel), time.time()
+        table = super().__call__(pa.ipc.open_stream(parcel["rows"][0].as_buffer()).read_all())
         self._output.write_part(self._manifest, part, table)
         summary = summarize(self._task, table)
-        summary.tokens.update({name: n - before[name] for name, n in asdict(self.stats).items()})
-        summary.mode, summary.mode_reason, summary.started = self.mode, self.mode_reason, started
-        return pa.table({"part": [part], "summary": [json.dumps(vars(summary))]})
+        summary.method, summary.started = self._model.method, started
+        with self._reporting:
+            summary.tokens = Counter(asdict(self.stats)) - self._reported
+            self._reported += summary.tokens
+        fields = vars(summary) | {"method": asdict(summary.method)}
+        return pa.table({"part": [part], "summary": [json.dumps(fields)]})
 
 
 def part_of(table: pa.Table) -> int:
-    return int(table.schema.metadata[_PART])
+    """The number on a ticket, a parcel or a receipt."""
+    [part] = table["part"].to_pylist()
+    return part
 
 
 def read_receipt(receipt: pa.Table) -> tuple[int, Summary]:
-    [row] = receipt.to_pylist()
-    return row["part"], Summary(**json.loads(row["summary"]))
+    fields = json.loads(receipt["summary"][0].as_py())
+    return part_of(receipt), Summary(**fields | {"method": Method(**fields["method"])})

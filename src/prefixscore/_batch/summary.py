@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prefixscore._engine.paths import Method
 from prefixscore.tasks._task import Task
 
 
@@ -22,8 +23,7 @@ class Summary:
     """The task's own sums."""
     tokens: Counter[str] = field(default_factory=Counter)
     """The engine's stats, for this run alone."""
-    mode: str | None = None
-    mode_reason: str | None = None
+    method: Method = field(default_factory=Method)
     resumed_rows: int = 0
     started: float = float("inf")
     """When the first part of this run reached a loaded model, in seconds since the epoch."""
@@ -34,8 +34,9 @@ class Summary:
             getattr(self, name).update(getattr(other, name))
         self.examples = other.examples | self.examples
         self.started = min(self.started, other.started)
-        if other.mode:
-            self.mode, self.mode_reason = other.mode, other.mode_reason
+        # Among actors that differ, one that fell back is the one to hear of.
+        if other.method.mode and not self.method.fallback:
+            self.method = other.method
 
 
 def summarize(task: Task[Any], table: pa.Table) -> Summary:

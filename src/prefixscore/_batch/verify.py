@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from prefixscore._batch.inputs import RowReader, scan_inputs
 from prefixscore._batch.locations import parse_location
+from prefixscore._engine.paths import Method
 from prefixscore._errors import UsageError
 from prefixscore._model import Model, ModelOptions
 from prefixscore.tasks._score import ScoreTask
@@ -26,8 +27,7 @@ _MESSAGES = [
 
 @dataclass(frozen=True)
 class Verification:
-    mode: str
-    reason: str
+    method: Method
     dtype: str
     rows: int
     skipped: int
@@ -44,13 +44,13 @@ class Verification:
 def verify_model(
     options: ModelOptions, task: ScoreTask, source: str | None, rows: int
 ) -> Verification:
-    from prefixscore._engine.probe import float32_tolerance, half_tolerance
+    from prefixscore._engine.precision import float32_tolerance, half_tolerance
 
     task = replace(task, top_k=None)
     table = _own_rows(source, task, rows) if source else _built_in_rows()
     model = Model(options)
     task._check(model)
-    mode, reason = model.engine.mode, model.engine.reason
+    method = model.engine.method
     dtype = str(model.dtype).removeprefix("torch.")
     tested, seconds = _timed(task, model, table)
     model.engine.shared = None
@@ -74,8 +74,7 @@ def verify_model(
         allowed = half_tolerance(drift, tokens)
     choices = zip(tested["best"].to_pylist(), exact["best"].to_pylist(), strict=True)
     return Verification(
-        mode=mode,
-        reason=reason,
+        method=method,
         dtype=dtype,
         rows=len(exact),
         skipped=len(table) - len(exact),

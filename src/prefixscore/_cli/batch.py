@@ -14,6 +14,7 @@ from prefixscore._batch.formats import FORMATS
 from prefixscore._batch.job import JobOptions, run_job
 from prefixscore._batch.summary import Summary
 from prefixscore._cli.display import print_summary, progress_display
+from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError
 from prefixscore._model import Model, ModelOptions
 from prefixscore.tasks._task import Task
@@ -51,12 +52,13 @@ def run_batch(
 
 @contextmanager
 def _executor(job: JobOptions, model: Model) -> Iterator[Executor]:
+    rehearsed = rehearsed_gpus(model.options.device, job.gpus_per_actor, job.actors)
     if job.no_ray:
-        yield InProcess(model)
+        yield InProcess(model, rehearses=rehearsed > 0)
         return
     from prefixscore._cluster.startup import connected
 
-    with connected() as private:
+    with connected(logical_gpus=rehearsed) as private:
         from prefixscore._cluster.pipeline import RayExecutor
 
         yield RayExecutor(model.options.device, job, private=private)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from prefixscore._batch.summary import Summary
+from prefixscore._engine.paths import Method
 from prefixscore.tasks._task import Task
 
 _SECONDS_BETWEEN_LINES = 10
@@ -66,15 +67,23 @@ def print_summary(
         lines.append(("Failed", f"{count:,} {cause}, such as {summary.examples[cause]}"))
     lines += [("Warning", f"{count:,} {cause}") for cause, count in summary.warnings.most_common()]
     lines += task._report(summary.tally)
-    if summary.mode:
-        lines.append(("Mode", f"{summary.mode}: {summary.mode_reason}"))
-    if summary.mode and (computed := summary.tokens["computed_tokens"]):
+    lines += method_lines(summary.method)
+    if summary.method.mode and (computed := summary.tokens["computed_tokens"]):
         paths, cached = summary.tokens["path_tokens"], summary.tokens["cached_tokens"]
         saved = f"{computed:,} computed ({paths / computed:.1f} times fewer)"
         lines.append(("Tokens", f"{paths:,} in paths, {saved}, {cached:,} from the cache"))
     if rate:
         lines.append(("Speed", f"{_per_second(rate)}; {seconds:,.0f} s in all, with start-up"))
     print_lines([*lines, ("Output", re.sub(r"(?<=://)[^/]*@", "", output))])  # no credentials
+
+
+def method_lines(method: Method) -> list[tuple[str, str]]:
+    texts = {
+        "Mode": method.mode and f"{method.mode}: {method.reason}",
+        "Kernel": method.kernel,
+        "Warning": method.fallback,
+    }
+    return [(label, text) for label, text in texts.items() if text]
 
 
 def _per_second(rows: float) -> str:

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -16,10 +17,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from prefixscore._batch.job import JobOptions
 from prefixscore._batch.locations import SHARE_ADVICE
 from prefixscore._batch.output import MANIFEST
+from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
 from prefixscore._batch.stages import PartReader, PartScorer, Plan, part_of
 from prefixscore._cluster.pool import plan_pool
+from prefixscore._cluster.worker import settle
 from prefixscore._errors import RunError, UsageError, first_line
-from prefixscore._model import quiet_libraries
+from prefixscore._model import ModelOptions
 
 _TRIES_PER_PART = 3
 # Ray spends a retry every 5 s while an actor is out of reach, so these last for an hour.
@@ -32,9 +35,8 @@ class RayExecutor:
         self._nodes = [node for node in ray.nodes() if node["Alive"]]
         resources = [node["Resources"] for node in self._nodes]
         self._pool = plan_pool(resources, device, options, can_grow=not private)
-
-    def uses_gpu(self) -> bool:
-        return self._pool.gpus > 0
+        self.gpu_actors = self._pool.initial if self._pool.gpus else 0
+        self.computes_on_gpu = self._pool.gpus > 0 and device != "cpu"
 
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         if not self._private:
@@ -56,12 +58,10 @@ class RayExecutor:
         pool, manifest = self._pool, plan.manifest
         largest = min(pool.largest or len(parts), len(parts))
         initial = min(pool.initial, largest)
-        model = plan.model
-        if model.device == "auto":
-            model = replace(model, device="cuda" if pool.gpus else "cpu")
-        # Each block is one whole part. Readers take no CPU, or the pool could
-        # hold them all and starve its own input.
-        whole: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+        model, at_once = pool.placed(plan.model), PARTS_IN_A_GPU_ACTOR if pool.gpus else 1
+        # Each block is one row, which stands for one whole part. Readers take no CPU, or the pool
+        # could hold them all and starve its own input.
+        whole: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
         return (
             ray.data.from_items([{"part": part} for part in parts], override_num_blocks=len(parts))
             .map_batches(
@@ -75,11 +75,13 @@ class RayExecutor:
             .map_batches(
                 ScorerActor,
                 fn_constructor_args=(model, plan.task, plan.output, manifest),
-                fn_constructor_kwargs={"attempts": attempts, "threads": max(1, int(pool.cpus))},
+                fn_constructor_kwargs={"attempts": attempts, "at_once": at_once},
                 compute=ray.data.ActorPoolStrategy(
                     min_size=initial,
                     max_size=largest,
-                    max_tasks_in_flight_per_actor=2,
+                    max_tasks_in_flight_per_actor=2 * at_once,
+                    max_concurrent_calls_per_actor=at_once,
+                    enable_true_multi_threading=at_once > 1,
                 ),
                 num_cpus=pool.cpus,
                 num_gpus=pool.gpus,
@@ -106,25 +108,36 @@ class RayExecutor:
 
 
 class ScorerActor(PartScorer):
-    def __init__(self, *arguments: Any, attempts: Any, threads: int) -> None:
-        import torch
-
-        torch.set_num_threads(threads)  # an inherited OMP_NUM_THREADS=1 would win otherwise
-        quiet_libraries()
-        self._attempts = attempts
+    def __init__(self, model: ModelOptions, *job: Any, attempts: Any, at_once: int) -> None:
+        self._attempts, self._at_once = attempts, at_once
+        self._door, self._places = threading.Lock(), threading.Semaphore(at_once)
         # Ray reduces a constructor's error to text, so it is raised from the first call instead.
         self._failure: UsageError | None = None
         try:
-            super().__init__(*arguments)
+            super().__init__(settle(model), *job, parts_at_once=at_once)
         except UsageError as error:
             self._failure = error
 
-    def __call__(self, table: pa.Table) -> pa.Table:
+    def __call__(self, parcel: pa.Table) -> pa.Table:
         if self._failure:
             raise self._failure
-        if ray.get(self._attempts.add.remote(part_of(table))) > _TRIES_PER_PART:
-            raise _DeadlyPartError(part_of(table))
-        return super().__call__(table)
+        part = part_of(parcel)
+        # A part that was begun before runs alone, so that another is not blamed for its deaths.
+        begun_before = ray.get(self._attempts.count.remote(part)) > 0
+        with self._taking(self._at_once if begun_before else 1):
+            if ray.get(self._attempts.add.remote(part)) > _TRIES_PER_PART:
+                raise _DeadlyPartError(part)
+            return super().__call__(parcel)
+
+    @contextmanager
+    def _taking(self, places: int) -> Iterator[None]:
+        with self._door:
+            for _ in range(places):
+                self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release(places)
 
 
 class _Attempts:
@@ -132,6 +145,9 @@ class _Attempts:
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
+
+    def count(self, part: int) -> int:
+        return self._counts[part]
 
     def add(self, part: int) -> int:
         self._counts[part] += 1

@@ -1,11 +1,14 @@
 """How many actors to run, and what each one gets."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from prefixscore._batch.job import JobOptions
 from prefixscore._errors import UsageError
+from prefixscore._model import ModelOptions
 
 _CPUS_PER_ACTOR = 8  # beyond this, more actors do better than more threads
+_CPUS_BESIDE_AN_UNSEEN_GPU = 4  # what the smallest GPU machines of the large clouds have
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,10 @@ class Pool:
     """None lets the pool grow with the cluster."""
     cpus: float
     gpus: float
+
+    def placed(self, model: ModelOptions) -> ModelOptions:
+        """An actor with no GPU of its own keeps off its node's."""
+        return replace(model, device="cpu") if model.device == "auto" and not self.gpus else model
 
 
 def plan_pool(
@@ -27,12 +34,15 @@ def plan_pool(
     if gpus is None:
         present = any(node.get("GPU") for node in nodes)
         gpus = float(device == "cuda" or (device == "auto" and present))
-    if device != "auto" and (device == "cuda") != (gpus > 0):
+    if device not in ("auto", "cpu") and (device == "cuda") != (gpus > 0):
         raise UsageError(f"--device {device} does not go with --gpus-per-actor {gpus:g}")
 
     if gpus:
-        cpus = 0.0  # the GPU is what an actor waits for
-        room = sum(int(node.get("GPU", 0)) * int(1 / gpus) for node in nodes)
+        # An actor's tokenizer gets the CPUs that go with its share of a node's GPUs.
+        slots = [int(node.get("GPU", 0)) * int(1 / gpus) for node in nodes]
+        shares = [node.get("CPU", 0) / n for node, n in zip(nodes, slots, strict=True) if n]
+        share = min(shares, default=_CPUS_BESIDE_AN_UNSEEN_GPU * gpus)
+        cpus, room = _rounded_down(min(share, _CPUS_PER_ACTOR)), sum(slots)
         if not can_grow and room < (options.actors or 1):
             raise UsageError(
                 f"this machine's GPUs have room for {room} actors, not {options.actors or 1}"
@@ -41,7 +51,18 @@ def plan_pool(
         sizes = [node["CPU"] for node in nodes if node.get("CPU")] or [_CPUS_PER_ACTOR]
         wanted = options.actors or max(len(sizes), int(sum(sizes) // _CPUS_PER_ACTOR))
         per_node = -(-wanted // len(sizes))
-        cpus = min(sizes) // per_node or int(min(sizes) / per_node * 1000) / 1000
+        cpus = _rounded_down(min(sizes) / per_node)
         room = sum(int(size / cpus) for size in sizes)
     largest = options.actors or (None if can_grow else room)
     return Pool(max(1, min(room, largest or room)), largest, cpus, gpus)
+
+
+def rehearsed_gpus(device: str, gpus_per_actor: float | None, actors: int | None = None) -> int:
+    """How many logical GPUs a rehearsal needs, or 0 if this is none."""
+    if device != "cpu" or not gpus_per_actor:
+        return 0
+    return math.ceil((actors or 1) / int(1 / gpus_per_actor))
+
+
+def _rounded_down(cpus: float) -> float:
+    return int(cpus) or int(cpus * 1000) / 1000

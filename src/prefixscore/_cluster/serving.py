@@ -1,8 +1,9 @@
 """The HTTP application as a Ray Serve deployment."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -15,12 +16,13 @@ from ray.serve.config import BackpressureConfig
 from prefixscore._batch.job import JobOptions
 from prefixscore._cluster import serving_proxy
 from prefixscore._cluster.pool import plan_pool
+from prefixscore._cluster.worker import settle
 from prefixscore._engine.paths import Stats
 from prefixscore._errors import RunError, UsageError
 from prefixscore._http.app import build_app
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint, Limits, ServeOptions, api_key_from_environment
-from prefixscore._model import ModelOptions, quiet_libraries
+from prefixscore._model import ModelOptions
 
 _APPLICATION = "prefixscore"
 # A replica with a full queue must still take requests, to answer /health and to send its 429s.
@@ -55,7 +57,9 @@ def build(arguments: Mapping[str, Any]) -> Any:
 def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Iterator[None]:
     """One replica, on a GPU if there is one, that is ready for the whole block."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    pool = plan_pool(nodes, endpoint.models[0].device, JobOptions(actors=1), can_grow=not private)
+    options = JobOptions(actors=1, gpus_per_actor=endpoint.options.gpus_per_actor)
+    pool = plan_pool(nodes, endpoint.models[0].device, options, can_grow=not private)
+    endpoint = replace(endpoint, models=list(map(pool.placed, endpoint.models)))
     deployment = _deployment(endpoint).options(
         ray_actor_options={"num_cpus": pool.cpus, "num_gpus": pool.gpus},
         max_constructor_retry_count=1,
@@ -80,7 +84,8 @@ def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Itera
             serve.delete(_APPLICATION)  # lets the requests in flight finish
     finally:
         if not private:  # a private cluster takes Serve with it, sooner and with less noise
-            serve.shutdown()
+            with redirect_stdout(io.StringIO()):  # Ray reports the end of its own controller there
+                serve.shutdown()
 
 
 @serve.ingress()
@@ -88,12 +93,8 @@ class Replica:
     """Holds a `Scorer` for each model. A separate deployment for them would add a hop."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        import torch
-
-        quiet_libraries()
-        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
-        torch.set_num_threads(max(1, int(cpus)))  # an inherited OMP_NUM_THREADS=1 would win
-        endpoint = replace(endpoint, api_key=endpoint.api_key or api_key_from_environment())
+        key = endpoint.api_key or api_key_from_environment()
+        endpoint = replace(endpoint, models=list(map(settle, endpoint.models)), api_key=key)
         self._built = build_app(endpoint, _PrometheusMetrics())
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -128,6 +129,7 @@ class _PrometheusMetrics(Metrics):
 def _deployment(endpoint: Endpoint) -> Any:
     return serve.deployment(
         name="Scorer",
+        ray_actor_options={"num_gpus": endpoint.options.gpus_per_actor or 0},
         max_ongoing_requests=endpoint.limits.max_queue + _SPARE_REQUESTS,
         max_queued_requests=_HELD_BY_A_PROXY,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=1),

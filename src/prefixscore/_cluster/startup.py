@@ -22,8 +22,11 @@ QUIET_ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def connected(metrics_port: int | None = None) -> Iterator[bool]:
-    """A Ray connection for the block. Yields whether the cluster is private, and ends with it."""
+def connected(metrics_port: int | None = None, logical_gpus: int = 0) -> Iterator[bool]:
+    """A Ray connection for the block. Yields whether the cluster is private, and ends with it.
+
+    With `logical_gpus`, a private cluster declares that many, whatever the machine has.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
         return
@@ -42,7 +45,7 @@ def connected(metrics_port: int | None = None) -> Iterator[bool]:
 
     try:
         with _keeping_sigterm_handler(), _stderr_discarded():
-            _start_private(metrics_port) if private else _join(address)
+            _start_private(metrics_port, logical_gpus) if private else _join(address)
         yield private
     finally:
         started = _descendants() if private else []
@@ -52,15 +55,18 @@ def connected(metrics_port: int | None = None) -> Iterator[bool]:
                 process.kill()
 
 
-def _start_private(metrics_port: int | None) -> None:
+def _start_private(metrics_port: int | None, logical_gpus: int) -> None:
     import ray
     from ray._private.node import Node
 
+    if logical_gpus:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray declares no more than this lists
     # Ray starts its dashboard process even when told not to, and that process asks cloud
     # metadata addresses where it runs.
     with mock.patch.object(Node, "start_api_server"):
         ray.init(
             address="local",
+            num_gpus=logical_gpus or None,
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.CRITICAL,

@@ -5,14 +5,18 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prefixscore._engine.forest import Forest
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.ragged import Indices
+
+if TYPE_CHECKING:
+    from prefixscore._engine.head import LinearHead
 
 IMPLEMENTATION = "prefixscore"
 
@@ -40,12 +44,22 @@ class LayerRule:
 class Kernel(Protocol):
     """Attention of the nodes `queries` over the nodes `keys`, planned once for all layers."""
 
+    name: ClassVar[str]
+
     def __init__(
         self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
     ) -> None: ...
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         """All four tensors are [tokens, heads, width]."""
+
+    @staticmethod
+    def check(rule: LayerRule, device: torch.device) -> None:
+        """Raise `CannotShareError` if it would be wrong on longer paths than the probe's."""
+
+    @staticmethod
+    def read(head: "LinearHead", states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        """The output head that goes with it; see `read_targets`."""
 
 
 class Relay:
@@ -143,12 +157,25 @@ def _forest_attention(
     return forest_pass.attend(query, key, value, rule)[None], None
 
 
-def upload(indices: Indices, device: torch.device) -> Tensor:
+def upload(indices: np.ndarray, device: torch.device) -> Tensor:
     """Copy an array to the device without making the host wait for the work queued there."""
     tensor = torch.from_numpy(indices)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Queue a copy to the host. The function waits for it, but not for work queued after it."""
+    devices: Any = torch.cuda if tensor.is_cuda else torch.cpu
+    copy, copied = tensor.to("cpu", non_blocking=tensor.is_cuda), devices.Event()
+    copied.record(devices.current_stream(tensor.device))
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return wait
 
 
 AttentionInterface.register(IMPLEMENTATION, _forest_attention)

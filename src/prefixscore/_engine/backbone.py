@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Pass
-from prefixscore._engine.head import linear_logits, read_targets
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Kernel, Pass
+from prefixscore._engine.head import LinearHead, read_targets
+from prefixscore._engine.ragged import Indices
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_LOGIT_KEYS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
 class Backbone:
@@ -45,6 +46,16 @@ class Backbone:
         parameters = getattr(self.config, "rope_parameters", None) or {}
         return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
 
+    @property
+    def activation_bytes(self) -> int:
+        """A generous estimate of what one token takes while a layer runs on it."""
+        hidden = self.body.get_input_embeddings().weight.shape[1]
+        layers = [m for m in self.body.modules() if not isinstance(m, torch.nn.Embedding)]
+        widths = (max(p.shape) for m in layers for p in m.parameters(recurse=False) if p.dim())
+        experts = getattr(self.config, "num_experts_per_tok", None)
+        widest = max(widths, default=hidden) * (experts if isinstance(experts, int) else 1)
+        return 4 * widest * self.dtype.itemsize + 8 * hidden * 4  # norms work in float32
+
     def run_pass(self, tokens: Tensor, depths: Tensor, forest_pass: Pass) -> Tensor:
         """The final hidden states of the pass's read rows."""
         with (
@@ -63,17 +74,23 @@ class Backbone:
             raise CannotShareError("its attention does not go through the attention interface")
         return output.last_hidden_state[0, forest_pass.read_rows]
 
-    def read(self, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+    def read(self, kernel: type[Kernel], states: Tensor, rows: Indices, targets: Indices) -> Tensor:
         """Run the head on `states`; see `read_targets`."""
-        if self._head_is_bare:
-            return read_targets(states, rows, targets, partial(linear_logits, self.head), 1024)
+        if self._linear_head:
+            return kernel.read(self._linear_head, states, rows, targets)
         return read_targets(states, rows, targets, lambda piece: [self._own_logits(piece)], 128)
+
+    def float32_logits(self) -> AbstractContextManager[None]:
+        """Within this, the model's own forward does not round its logits to half precision."""
+        if self.dtype == torch.float32 or type(self.head) is not torch.nn.Linear:
+            return nullcontext()
+        return _replaced(self.head, "forward", LinearHead(self.head.weight, self.head.bias).logits)
 
     def _own_logits(self, states: Tensor) -> Tensor:
         """The model's own head code, with its scales and caps, run on given hidden states."""
         output = self._body_output_type(last_hidden_state=states[None])
         blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
-        with _replaced(self.body, "forward", lambda *_, **__: output):
+        with _replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
             return self.model(input_ids=blanks, use_cache=False).logits[0]
 
     @cached_property
@@ -90,12 +107,17 @@ class Backbone:
         return type(self.body(input_ids=blank, use_cache=False))
 
     @cached_property
-    def _head_is_bare(self) -> bool:
+    def _linear_head(self) -> LinearHead | None:
+        """The head as its config describes it, if the model's own code gives the same logits."""
         if type(self.head) is not torch.nn.Linear:
-            return False
+            return None
+        scale, divisor, cap = (getattr(self.config, key, None) for key in _LOGIT_KEYS)
+        head = LinearHead(self.head.weight, self.head.bias, (scale or 1) / (divisor or 1), cap)
         # States this large would run into any cap.
         states = torch.linspace(-100, 100, self.head.in_features)[None].to(self.device, self.dtype)
-        return torch.equal(self._own_logits(states).float(), self.head(states[None])[0].float())
+        own, ours = self._own_logits(states).float(), head.logits(states)
+        same = own.shape == ours.shape and (own - ours).abs().max() <= 1e-4 * own.abs().max()
+        return head if same else None
 
 
 def _find_body(model: Any) -> Any:

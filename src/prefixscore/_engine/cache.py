@@ -1,6 +1,5 @@
 """Prompts' keys and values, kept across calls in a pool of fixed size."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,11 +7,12 @@ import torch
 
 from prefixscore._engine.attention import KeyValue, upload
 from prefixscore._engine.forest import Forest
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.memory import bytes_per_token
+from prefixscore._engine.ragged import NO_INDICES, Indices
 
-_ROOT, _ABSENT = -1, -2
-_INDEX_BYTES_PER_TOKEN = 256
-_MAX_TOKENS = 1 << 17  # the index is Python objects: keep it small however small the model
+_NONE = -1  # the slot of a node that has none, and of a root's parent
+_INDEX_BYTES_PER_TOKEN = 48
+_MAX_TOKENS = 1 << 17  # every call passes over the whole index, so it stays small
 
 
 class PrefixCache:
@@ -23,24 +23,52 @@ class PrefixCache:
 
     def __init__(self, max_bytes: int, layout: list[KeyValue]) -> None:
         """`layout` gives each layer's shape, dtype and device."""
-        widths = (t.shape[1:].numel() * t.element_size() for layer in layout for t in layer)
-        self._bytes_per_token = sum(widths) + _INDEX_BYTES_PER_TOKEN
+        self._bytes_per_token = bytes_per_token(layout) + _INDEX_BYTES_PER_TOKEN
         self.capacity = min(max_bytes // self._bytes_per_token, _MAX_TOKENS)
         self.pool = [
             (k.new_empty(self.capacity, *k.shape[1:]), v.new_empty(self.capacity, *v.shape[1:]))
             for k, v in layout
         ]
-        self.slots: OrderedDict[tuple[int, int], int] = OrderedDict()
-        """(parent's slot, token) -> slot, oldest first."""
-        self.taken = np.zeros(self.capacity, bool)
+        self.token, self.parent, self._used = np.zeros((3, self.capacity), np.int64)
+        self._clock = 0
+        self.clear()
 
     def clear(self) -> None:
-        self.slots.clear()
-        self.taken[:] = False
+        self.slots = NO_INDICES
+        """The slots in use, in the order of their prefixes' `_hashes`."""
+        self._hashes = NO_INDICES
 
     @property
     def used_bytes(self) -> int:
         return len(self.slots) * self._bytes_per_token
+
+    def guess(self, hashes: Indices) -> Indices:
+        """For each hash, a slot that has it."""
+        if not len(self.slots):
+            return np.full(len(hashes), _NONE)
+        places = np.minimum(np.searchsorted(self._hashes, hashes), len(self.slots) - 1)
+        return np.where(self._hashes[places] == hashes, self.slots[places], _NONE)
+
+    def touch(self, slots: Indices) -> None:
+        """Make these the most recently used, the first of them most of all."""
+        self._clock += len(slots)
+        self._used[slots] = self._clock - np.arange(len(slots))
+
+    def vacate(self, count: int) -> Indices:
+        """That many empty slots."""
+        if (excess := len(self.slots) + count - self.capacity) > 0:
+            oldest = np.argpartition(self._used[self.slots], excess - 1)[:excess]
+            self.slots, self._hashes = (np.delete(a, oldest) for a in (self.slots, self._hashes))
+        empty = np.ones(self.capacity, bool)
+        empty[self.slots] = False
+        return np.flatnonzero(empty)[:count]
+
+    def enter(self, slots: Indices, hashes: Indices, tokens: Indices, parents: Indices) -> None:
+        self.token[slots], self.parent[slots] = tokens, parents
+        order = np.argsort(hashes)
+        places = np.searchsorted(self._hashes, hashes[order])
+        self.slots = np.insert(self.slots, places, slots[order])
+        self._hashes = np.insert(self._hashes, places, hashes[order])
 
 
 class Lease:
@@ -48,18 +76,23 @@ class Lease:
 
     def __init__(self, cache: PrefixCache, forest: Forest) -> None:
         self._cache, self._forest = cache, forest
-        self._slot = np.full(len(forest), _ABSENT)
-        prompt = forest.prompt_nodes()
-        self._slot[prompt] = self._look_up(prompt)
-        self.hits = prompt[self._slot[prompt] >= 0]
-        self._touch(self.hits)
+        prompt = forest.prompt_nodes
+        self._slot = np.full(len(forest) + 1, _NONE)  # the last entry is for the roots' parent
+        self._slot[prompt] = cache.guess(forest.prompt_hashes[prompt])
+
+        # A hash only proposes a slot. It is the node's if every token and parent above it agrees.
+        found = prompt[self._slot[prompt] != _NONE]
+        slots, parents = self._slot[found], self._slot[forest.parent[found]]
+        agrees = (cache.token[slots] == forest.token[found]) & (cache.parent[slots] == parents)
+        doubtful = np.concatenate([prompt[self._slot[prompt] == _NONE], found[~agrees]])
+        missed = forest.path_sums(doubtful)[prompt] > 0
+        self._slot[prompt[missed]] = _NONE
+        self.hits = prompt[~missed]
+        cache.touch(self._slot[self._largest_first(self.hits)])
 
         # When not all fit, prefer the nodes with most below them: a header before a question.
-        misses = self._largest_first(prompt[self._slot[prompt] < 0])
-        self._new = misses[: cache.capacity - len(self.hits)]
-        for _ in range(len(cache.slots) + len(self._new) - cache.capacity):
-            cache.taken[cache.slots.popitem(last=False)[1]] = False
-        self._slot[self._new] = np.flatnonzero(~cache.taken)[: len(self._new)]
+        self._new = self._largest_first(prompt[missed])[: cache.capacity - len(self.hits)]
+        self._slot[self._new] = cache.vacate(len(self._new))
 
     def load(self, nodes: Indices, device: torch.device) -> Iterator[KeyValue]:
         """The keys and values of `nodes`, which are hits, layer after layer."""
@@ -70,7 +103,7 @@ class Lease:
         self, nodes: Indices, device: torch.device
     ) -> Callable[[int, KeyValue], None] | None:
         """A function that copies one layer of a pass over `nodes` into their reserved slots."""
-        reserved = np.flatnonzero(self._slot[nodes] >= 0)
+        reserved = np.flatnonzero(self._slot[nodes] != _NONE)
         if not len(reserved):
             return None
         rows, slots = upload(np.stack([reserved, self._slot[nodes[reserved]]]), device)
@@ -82,32 +115,10 @@ class Lease:
         return store
 
     def commit(self) -> None:
-        self._cache.taken[self._slot[self._new]] = True
-        self._touch(np.sort(np.concatenate([self.hits, self._new])))
-
-    def _look_up(self, nodes: Indices) -> list[int]:
-        chain, found = {-1: _ROOT}, []
-        for token, depth in self._steps(nodes):
-            chain[depth] = self._cache.slots.get((chain[depth - 1], token), _ABSENT)
-            found.append(chain[depth])
-        return found
-
-    def _touch(self, nodes: Indices) -> None:
-        """Enter `nodes`, which are sorted and include their ancestors, as the most recent."""
-        chain, entries = {-1: _ROOT}, []
-        for (token, depth), slot in zip(
-            self._steps(nodes), self._slot[nodes].tolist(), strict=True
-        ):
-            chain[depth] = slot
-            entries.append(((chain[depth - 1], token), slot))
-        for position in np.searchsorted(nodes, self._largest_first(nodes)[::-1]).tolist():
-            key, slot = entries[position]
-            self._cache.slots[key] = slot
-            self._cache.slots.move_to_end(key)
-
-    def _steps(self, nodes: Indices) -> Iterator[tuple[int, int]]:
-        forest = self._forest
-        return zip(forest.token[nodes].tolist(), forest.depth[nodes].tolist(), strict=True)
+        forest, new, slot = self._forest, self._new, self._slot
+        parents = slot[forest.parent[new]]
+        self._cache.enter(slot[new], forest.prompt_hashes[new], forest.token[new], parents)
+        self._cache.touch(slot[self._largest_first(np.concatenate([self.hits, new]))])
 
     def _largest_first(self, nodes: Indices) -> Indices:
         """Ordered by the size of their subtrees, which puts every node after its ancestors."""

@@ -1,98 +1,204 @@
-"""The GPU's attention kernel: one compiled `flex_attention` call a layer."""
+"""The GPU's kernel: one Triton launch for a layer's attention, and an output head that never
+writes its logits. This file plans and launches; `triton_programs.py` runs on the device."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from prefixscore._engine.attention import CannotShareError, LayerRule, Predicate, upload
 from prefixscore._engine.forest import Forest
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.head import LinearHead, combine_blocks, in_chunks
+from prefixscore._engine.ragged import Indices, offsets_of
 
-BLOCK = 128
+QUERY_BLOCK, KEY_BLOCK = 128, 64
+_SMALLEST_SHARED_MEMORY = 99 << 10  # an L4's, which the interpreter on a CPU also gets
+_HEAD_ROWS, _HEAD_TILE, _PICKS = 4096, 128, 16
+_DEEPEST_CHECKED = 1 << 17
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How many queries and keys a program holds at once, and how it overlaps their loads."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+_TILINGS = (  # fastest first
+    Tiling(128, 64, 8, 3),
+    Tiling(128, 32, 8, 3),
+    Tiling(64, 32, 4, 3),
+    Tiling(64, 16, 4, 3),
+    Tiling(32, 32, 8, 2),
+    Tiling(16, 16, 4, 2),
+    Tiling(16, 16, 4, 1),
+)
 
 
 class FusedKernel:
+    name: ClassVar[str] = "fused"
+
     def __init__(
         self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
     ) -> None:
-        # Padding queries repeat the last one. Padding keys end at 0, so nothing sees them.
-        queries = np.pad(queries, (0, _padding(len(queries))), mode="edge")
-        seen = visible_blocks(forest, queries, keys)
-        key_columns = (keys, forest.depth[keys], forest.end[keys])
-        plan = (
-            queries,
-            forest.depth[queries],
-            *(np.pad(column, (0, _padding(len(keys)))) for column in key_columns),
-            seen.sum(1)[None, None],
-            np.argsort(~seen, axis=1, kind="stable")[None, None],
-        )
-        self._plan = [upload(array.astype(np.int32), device) for array in plan]
-        for tensor in self._plan:
-            _let_vary(tensor, [0] if tensor.dim() == 1 else list(range(2, tensor.dim())))
+        # Padding keys are seen by no query.
+        columns = np.zeros((3, -(-len(keys) // KEY_BLOCK) * KEY_BLOCK), np.int32)
+        columns[:, : len(keys)] = *forest.viewers(keys, queries), forest.depth[keys]
+        seen = visible_blocks(columns[0], columns[1], len(queries))
+        self._columns = upload(columns, device)
+        self._edges = upload(offsets_of(seen.sum(1)).astype(np.int32), device)
+        self._blocks = upload(seen.nonzero()[1].astype(np.int32), device)
+        self._depths = upload(forest.depth[queries], device)
+        self._deepest = int(forest.depth[queries].max())
+        self._earliest: dict[Predicate, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        if rule.sinks is not None:
-            raise CannotShareError("the fused kernel has no attention sinks")
-        padded = [F.pad(t, (0, 0, 0, 0, 0, _padding(len(t)))) for t in (query, key, value)]
-        for tensor in padded:
-            _let_vary(tensor, [0])
-        output = _compiled()(*padded, self._plan, rule.predicate, rule.scale, rule.softcap)
-        return output[: len(query)]
+        if rule.predicate not in self._earliest:
+            self._earliest[rule.predicate] = _earliest(rule.predicate, self._depths, self._deepest)
+        (count, heads, width), value_width = query.shape, value.shape[-1]
+        tiling = choose_tiling(
+            max(width, value_width), query.element_size(), _shared_memory(query.device)
+        )
+        output = query.new_empty(count, heads, value_width)
+        sinks = _no_sinks(heads, query.device) if rule.sinks is None else rule.sinks.float()
+        _launch(
+            "attend",
+            (-(-count // tiling.queries), heads),
+            *(tensor.to(query.dtype).contiguous() for tensor in (query, key, value)),
+            output,
+            sinks,
+            *self._columns,
+            self._earliest[rule.predicate],
+            self._edges,
+            self._blocks,
+            count,
+            len(key),
+            heads,
+            key.shape[1],
+            float(rule.scale),
+            float(rule.softcap or 0),
+            WIDTH=width,
+            VALUE_WIDTH=value_width,
+            PADDED_WIDTH=_padded(width),
+            PADDED_VALUE_WIDTH=_padded(value_width),
+            CAPPED=rule.softcap is not None,
+            QUERIES=tiling.queries,
+            KEYS=tiling.keys,
+            QUERY_BLOCK=QUERY_BLOCK,
+            KEY_BLOCK=KEY_BLOCK,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return output
+
+    @staticmethod
+    def check(rule: LayerRule, device: torch.device) -> None:
+        """The program knows only masks by which a query sees all keys from some depth on."""
+        depths = torch.from_numpy(np.geomspace(1, _DEEPEST_CHECKED, 32).astype(int)).to(device)
+        keys, zero = torch.arange(_DEEPEST_CHECKED + 1, device=device), depths.new_zeros(())
+        behind = keys <= depths[:, None]
+        window = behind & (keys >= _earliest(rule.predicate, depths, _DEEPEST_CHECKED)[:, None])
+        if not torch.equal(window, behind & rule.predicate(zero, zero, depths[:, None], keys)):
+            raise CannotShareError("its attention mask is not one window of keys for each query")
+
+    @staticmethod
+    def read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        def reduce(piece: Tensor, rows: Indices, targets: Indices) -> Tensor:
+            return _read(head, piece.to(head.weight.dtype).contiguous(), rows, targets)
+
+        return in_chunks(states, rows, targets, reduce, _HEAD_ROWS)
 
 
-def visible_blocks(forest: Forest, queries: Indices, keys: Indices) -> np.ndarray:
-    """[query blocks, key blocks]: whether any query of the one sees any key of the other."""
-    rows = (forest.seen_by(keys, block) for block in queries.reshape(-1, BLOCK))
-    padded = (np.pad(row, (0, _padding(len(keys)))) for row in rows)
-    return np.stack([row.reshape(-1, BLOCK).any(1) for row in padded])
-
-
-def _padding(length: int) -> int:
-    # Whole blocks, and at least two: the compiler makes a special case of a size of one.
-    return max(-length % BLOCK, 2 * BLOCK - length)
-
-
-def _let_vary(tensor: Tensor, dimensions: list[int]) -> None:
-    """Compile for any size in these dimensions, so that a new forest needs no new kernel."""
-    torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+def visible_blocks(first: np.ndarray, stop: np.ndarray, queries: int) -> np.ndarray:
+    """[query blocks, key blocks]: whether a query of the one may see a key of the other."""
+    first = np.where(first < stop, first, queries).reshape(-1, KEY_BLOCK).min(1)
+    starts = np.arange(0, queries, QUERY_BLOCK)[:, None]
+    return (first < starts + QUERY_BLOCK) & (starts < stop.reshape(-1, KEY_BLOCK).max(1))
 
 
 @cache
-def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_attend, fullgraph=True)
+def choose_tiling(width: int, element_bytes: int, shared_memory: int) -> Tiling:
+    row_bytes = _padded(width) * element_bytes
+    for tiling in _TILINGS:
+        tiles = (tiling.queries + 2 * tiling.keys * tiling.stages) * row_bytes
+        weights = tiling.queries * tiling.keys * element_bytes
+        # Without tensor cores, float32 needs far more registers, and spills them on large tiles.
+        in_registers = tiling.queries * row_bytes <= (32 << 10 if element_bytes < 4 else 16 << 10)
+        if tiles + weights + 2048 <= shared_memory and in_registers:
+            return tiling
+    raise CannotShareError(f"heads of width {width} do not fit in this GPU's shared memory")
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    plan: list[Tensor],
-    predicate: Predicate,
-    scale: float,
-    softcap: float | None,
-) -> Tensor:
-    query_node, query_depth, key_node, key_depth, key_end, counts, blocks = plan
+def _read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+    (count, hidden), vocabulary = states.shape, len(head.weight)
+    row, target = upload(rows, states.device), upload(targets, states.device)
+    operands = states, head.weight.contiguous(), head.weight if head.bias is None else head.bias
+    shaping = hidden, float(head.scale), float(head.cap or 0)
+    switches = {"BIASED": head.bias is not None, "CAPPED": head.cap is not None}
 
-    def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        is_ancestor = (key_node[k] <= query_node[q]) & (query_node[q] < key_end[k])
-        return is_ancestor & predicate(batch, head, query_depth[q], key_depth[k])
-
-    def capped(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return score if softcap is None else torch.tanh(score / softcap) * softcap
-
-    mask = BlockMask.from_kv_blocks(
-        counts,
-        blocks,
-        BLOCK_SIZE=BLOCK,
-        mask_mod=sees,
-        seq_lengths=(query.shape[0], key.shape[0]),
-        compute_q_blocks=False,
+    grid = -(-count // _HEAD_TILE), -(-vocabulary // _HEAD_TILE)
+    peaks, sums = (states.new_empty(grid[1], count, dtype=torch.float32) for _ in range(2))
+    tops = states.new_empty(grid[1], count, dtype=torch.int32)
+    _launch(
+        "reduce_logits",
+        grid,
+        *(*operands, peaks, sums, tops, count, vocabulary, *shaping),
+        **switches,
+        TILE=_HEAD_TILE,
+        STEP=128 // states.element_size(),
+        num_warps=8,
+        num_stages=3,
     )
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = flex_attention(query, key, value, capped, mask, scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+    picked = states.new_empty(len(rows), dtype=torch.float32)
+    _launch(
+        "pick_logits",
+        (-(-len(rows) // _PICKS),),
+        *(*operands, row, target, picked, len(rows), *shaping),
+        **switches,
+        PICKS=_PICKS,
+        STEP=128,
+    )
+    peak, best_tile, log_sum = combine_blocks(peaks, sums)
+    # The two programs add in different orders, so a certain token could round to just above 0.
+    log_probs = (picked - peak[row] - log_sum[row]).clamp(max=0)
+    return torch.stack([log_probs, (tops.gather(0, best_tile[None])[0, row] == target).float()], 1)
+
+
+def _launch(program: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    from prefixscore._engine import triton_programs
+
+    with torch.cuda.device_of(arguments[0]):
+        getattr(triton_programs, program)[grid](*arguments, **constants)
+
+
+def _earliest(predicate: Predicate, depths: Tensor, deepest: int) -> Tensor:
+    """The least depth that a query at each of `depths` sees, by bisection on the model's rule."""
+    earliest, zero = depths, depths.new_zeros(())
+    for power in reversed(range(deepest.bit_length())):
+        tried = (earliest - (1 << power)).clamp(min=0)
+        earliest = torch.where(predicate(zero, zero, depths, tried), tried, earliest)
+    return earliest.int()
+
+
+def _padded(width: int) -> int:
+    return max(16, 1 << (width - 1).bit_length())
+
+
+@cache
+def _no_sinks(heads: int, device: torch.device) -> Tensor:
+    return torch.full((heads,), -1e30, device=device)
+
+
+@cache
+def _shared_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _SMALLEST_SHARED_MEMORY
+    from triton.runtime import driver
+
+    return driver.active.utils.get_device_properties(device.index)["max_shared_mem"]

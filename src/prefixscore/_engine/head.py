@@ -1,6 +1,7 @@
 """From hidden states to log-probabilities, without ever holding tokens x vocabulary."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,10 +9,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixscore._engine.attention import upload
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.ragged import Indices
 
 Logits = Callable[[Tensor], Iterable[Tensor]]
 """Gives the logits of some rows, as consecutive blocks of the vocabulary."""
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    """An output layer: a product, then a scale, then perhaps a soft cap."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def blocks(self, states: Tensor) -> Iterator[Tensor]:
+        """The logits, in float32: in bfloat16, one of size 20 would be rounded by up to 0.06."""
+        # On a CPU, narrow blocks are reduced while they are still in its cache.
+        width, states = 2048 if states.device.type == "cpu" else 16384, states.float()
+        for first in range(0, len(self.weight), width):
+            block = slice(first, first + width)
+            bias = None if self.bias is None else self.bias[block].float()
+            logits = F.linear(states, self.weight[block].float(), bias)
+            if self.scale != 1:
+                logits.mul_(self.scale)
+            yield logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return torch.cat(list(self.blocks(states)), -1)
 
 
 def read_targets(
@@ -21,14 +47,32 @@ def read_targets(
 
     `rows` is sorted and indexes `states`, which go through `logits` about `chunk` at a time.
     """
+
+    def reduce(piece: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        return _reduce(logits(piece), rows, targets, piece.device)
+
+    return in_chunks(states, rows, targets, reduce, chunk)
+
+
+def in_chunks(
+    states: Tensor,
+    rows: Indices,
+    targets: Indices,
+    reduce: Callable[[Tensor, Indices, Indices], Tensor],
+    chunk: int,
+) -> Tensor:
     results, first = [], 0
     for piece in states.chunk(-(-len(states) // chunk)):
         low, high = np.searchsorted(rows, [first, first + len(piece)])
-        results.append(
-            _reduce(logits(piece), rows[low:high] - first, targets[low:high], piece.device)
-        )
+        results.append(reduce(piece, rows[low:high] - first, targets[low:high]))
         first += len(piece)
     return torch.cat(results)
+
+
+def combine_blocks(peaks: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From [blocks, rows]: each row's peak, its block, and the log of the sum of exps below it."""
+    peak, best_block = peaks.max(0)  # a tie goes to the first token, as in greedy decoding
+    return peak, best_block, (sums * (peaks - peak).exp_()).sum(0).log()
 
 
 def _reduce(
@@ -49,15 +93,6 @@ def _reduce(
         peaks.append(block.amax(1))
         sums.append(block.sub_(peaks[-1][:, None]).exp_().sum(1))
         first += block.shape[1]
-    block_peaks, row = torch.stack(peaks), upload(rows, device)
-    peak, best_block = block_peaks.max(0)  # a tie goes to the first token, as in greedy decoding
-    log_sum = (torch.stack(sums) * (block_peaks - peak).exp()).sum(0).log()
+    peak, best_block, log_sum = combine_blocks(torch.stack(peaks), torch.stack(sums))
+    row = upload(rows, device)
     return torch.stack([picked - peak[row] - log_sum[row], (best_block[row] == leads).float()], 1)
-
-
-def linear_logits(head: torch.nn.Linear, states: Tensor) -> Iterator[Tensor]:
-    # On a CPU, narrow blocks are reduced while they are still in its cache.
-    width = 2048 if states.device.type == "cpu" else 65536
-    for first in range(0, head.out_features, width):
-        block = slice(first, first + width)
-        yield F.linear(states, head.weight[block], None if head.bias is None else head.bias[block])

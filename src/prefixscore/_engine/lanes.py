@@ -18,7 +18,7 @@ from torch import Tensor
 
 from prefixscore._engine.attention import Pass
 from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.ragged import Indices
 from prefixscore._errors import first_line
 
 _log = logging.getLogger(__name__)

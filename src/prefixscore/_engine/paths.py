@@ -1,28 +1,127 @@
 """What goes into the engine and what comes out. Free of torch, so that tasks import quickly."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int32]
-Indices = NDArray[np.int64]
+from prefixscore._engine.ragged import (
+    Flags,
+    Indices,
+    Ragged,
+    Tokens,
+    common_prefix,
+    offsets_of,
+    spans,
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fan:
+    """Token paths with one start, held once: each path is `stem` and then one of `branches`.
+
+    The branches' tokens are the ones that are scored, so neither they nor the stem may be empty.
+    """
+
+    stem: Tokens
+    branches: Ragged
+
+    @classmethod
+    def of_path(cls, tokens: Tokens, start: int) -> "Fan":
+        """One path, which is scored from `start` on."""
+        return cls(tokens[:start], Ragged.of([tokens[start:]]))
+
+    @property
+    def size(self) -> int:
+        """The tokens that it holds in memory."""
+        return len(self.stem) + len(self.branches.values)
+
+    @property
+    def path_tokens(self) -> int:
+        return len(self.stem) * len(self.branches) + len(self.branches.values)
+
+    @property
+    def longest(self) -> int:
+        return len(self.stem) + self.branches.longest
+
+    def paths(self) -> list[Tokens]:
+        return [np.concatenate([self.stem, branch]) for branch in self.branches]
+
+    def new_stem(self, beside: Iterable["Fan"]) -> int:
+        """How many of its stem's tokens are not in a forest that holds the fans `beside`."""
+        shared = (common_prefix(self.stem, other.stem) for other in beside)
+        return len(self.stem) - max(shared, default=0)
+
+    def cost(self, beside: Iterable["Fan"] = ()) -> int:
+        """The most tokens that it adds to such a forest. A path's last token is never fed."""
+        return max(1, self.new_stem(beside) + len(self.branches.values) - len(self.branches))
 
 
 @dataclass(frozen=True, slots=True)
-class Path:
-    """A token sequence whose tokens from `start` on are scored; 1 <= start < len(tokens)."""
+class Contest:
+    """Branches that compete, of which only the `keep` with the highest totals are wanted."""
 
-    tokens: Tokens
-    start: int
+    fan: Fan
+    keep: int
+    margin: float = 0.0
+    """A branch that comes this close to the last of those is finished too."""
 
 
-@dataclass(frozen=True, slots=True)
-class PathScores:
-    """For each scored token: its log-probability, and whether it was the top token."""
+@dataclass(frozen=True, eq=False)
+class BranchScores:
+    """The results of some fans, branch after branch."""
 
+    lengths: Indices
     log_probs: NDArray[np.float64]
-    greedy: NDArray[np.bool_]
+    """For each token of each branch."""
+    greedy: Flags
+    """For each token, whether it was the model's top token."""
+    finished: Flags
+    """For each branch. It is false where a search ruled the branch out before its end."""
+
+    @staticmethod
+    def blank(fans: Sequence[Fan]) -> "BranchScores":
+        lengths = Ragged.joined([fan.branches for fan in fans]).lengths
+        size = lengths.sum()
+        return BranchScores(
+            lengths, np.zeros(size), np.zeros(size, bool), np.zeros(len(lengths), bool)
+        )
+
+    @cached_property
+    def offsets(self) -> Indices:
+        return offsets_of(self.lengths)
+
+    def totals(self) -> NDArray[np.float64]:
+        with np.errstate(invalid="ignore"):
+            return np.add.reduceat(self.log_probs, self.offsets[:-1])
+
+    def fill(self, branches: Indices, found: "BranchScores") -> None:
+        tokens = spans(self.offsets[branches], found.lengths)
+        self.log_probs[tokens], self.greedy[tokens] = found.log_probs, found.greedy
+        self.finished[branches] = found.finished
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a model can read. None means that it names no limit."""
+
+    context: int | None = None
+    vocabulary: int | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a model is run. It is all None for a task that runs no causal model."""
+
+    mode: str | None = None
+    """Either "shared" or "plain"."""
+    reason: str | None = None
+    kernel: str | None = None
+    """Either "fused" or "tiled". The plain mode runs the model's own attention."""
+    fallback: str | None = None
+    """Why a GPU does not run the fused kernel."""
 
 
 @dataclass
@@ -37,11 +136,16 @@ class Stats:
     """Tokens that the prefix cache supplied instead."""
 
 
-def common_prefix(a: Tokens, b: Tokens) -> int:
-    """The number of leading tokens that `a` and `b` share."""
-    length = min(len(a), len(b))
-    if length == 0:
-        return 0
-    differs = a[:length] != b[:length]
-    first = int(differs.argmax())
-    return first if differs[first] else length
+def stem_order(fans: Sequence[Fan]) -> list[int]:
+    """An order in which the fans that share most are neighbours."""
+    return sorted(range(len(fans)), key=lambda index: fans[index].stem.tobytes())
+
+
+def joint_cost(fans: Sequence[Fan]) -> int:
+    """About how many tokens the model computes for these fans together."""
+    ordered = [fans[index] for index in stem_order(fans)]
+    return sum(fan.cost(ordered[place - 1 : place]) for place, fan in enumerate(ordered))
+
+
+def branch_counts(fans: Sequence[Fan]) -> Indices:
+    return np.array([len(fan.branches) for fan in fans], np.int64)

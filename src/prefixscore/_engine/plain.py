@@ -11,7 +11,8 @@ from torch import Tensor
 
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.head import read_targets
-from prefixscore._engine.paths import Path, PathScores, Stats, Tokens
+from prefixscore._engine.paths import BranchScores, Fan, Stats
+from prefixscore._engine.ragged import Ragged, Tokens
 
 
 @dataclass(frozen=True)
@@ -19,24 +20,26 @@ class PlainMode:
     backbone: Backbone
     stats: Stats
 
-    def log_probs(self, paths: Sequence[Path]) -> list[PathScores]:
-        return [self._score(path) for path in paths]
+    def score(self, fans: Sequence[Fan]) -> BranchScores:
+        results = [self._score(path, len(fan.stem)) for fan in fans for path in fan.paths()]
+        log_probs, greedy = torch.cat(results).cpu().numpy().T
+        lengths = Ragged.joined([fan.branches for fan in fans]).lengths
+        return BranchScores(lengths, log_probs.astype(np.float64), greedy > 0, lengths > 0)
 
-    def last_hidden(self, sequences: Sequence[Tokens]) -> Tensor:
-        outputs = (self._forward(self.backbone.body, tokens) for tokens in sequences)
+    def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
+        outputs = (self._forward(self.backbone.body, path) for fan in fans for path in fan.paths())
         return torch.stack([out.last_hidden_state[0, -1].float().cpu().clone() for out in outputs])
 
-    def _score(self, path: Path) -> PathScores:
-        model, targets = self.backbone.model, path.tokens[path.start :].astype(np.int64)
+    def _score(self, path: Tokens, start: int) -> Tensor:
+        model, targets = self.backbone.model, path[start:].astype(np.int64)
         # The last token is fed too, if it fits: some rotary embeddings depend on the whole length.
-        fed = path.tokens[: self.backbone.context]
-        tail = len(fed) - path.start + 1
+        fed = path[: self.backbone.context]
+        tail = len(fed) - start + 1
         trims = "logits_to_keep" in inspect.signature(model.forward).parameters
-        output = self._forward(model, fed, **({"logits_to_keep": tail} if trims else {}))
+        with self.backbone.float32_logits():
+            output = self._forward(model, fed, **({"logits_to_keep": tail} if trims else {}))
         logits = output.logits[0, -tail:][: len(targets)]
-        results = read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256)
-        log_probs, greedy = results.cpu().numpy().T
-        return PathScores(log_probs.astype(np.float64), greedy > 0)
+        return read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256)
 
     def _forward(self, module: Any, tokens: Tokens, **options: int) -> Any:
         ids = torch.tensor(tokens, dtype=torch.long, device=self.backbone.device)[None]

@@ -1,32 +1,21 @@
 """The check at load: a small branching forest must give what separate forwards give."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch import Tensor
 
-from prefixscore._engine.attention import CannotShareError, Kernel, KeyValue
+from prefixscore._engine.attention import CannotShareError, Kernel, KeyValue, LayerRule
 from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.forest import build_forest
+from prefixscore._engine.forest import scoring_forest, state_forest
 from prefixscore._engine.lanes import Lanes
-from prefixscore._engine.paths import Path, Stats
+from prefixscore._engine.memory import Budget
+from prefixscore._engine.paths import Fan, Stats
 from prefixscore._engine.plain import PlainMode
+from prefixscore._engine.precision import HALF, InFloat32, float32_tolerance, half_tolerance
 from prefixscore._engine.shared import Run, SharedMode
 from prefixscore._errors import first_line
-
-_HALF = (torch.bfloat16, torch.float16)
-
-
-def float32_tolerance(log_prob: Any) -> Any:
-    return 1e-3 + 1e-4 * np.abs(log_prob)
-
-
-def half_tolerance(plain_drift: Any, tokens: Any) -> Any:
-    return 3 * plain_drift + 0.01 * tokens
 
 
 class Probe:
@@ -39,7 +28,7 @@ class Probe:
         tokens = np.random.default_rng(0).integers(backbone.vocabulary, size=(4, length))
         tokens[1, : self._fork] = tokens[0, : self._fork]
         tokens[2, :3] = tokens[0, :3]
-        self._paths = [Path(row, 1) for row in tokens.astype(np.int32)]
+        self._fans = [Fan.of_path(row, 1) for row in tokens.astype(np.int32)]
         self._plain = self._measure(PlainMode(backbone, Stats()))
 
     def looks_ahead(self) -> bool:
@@ -52,7 +41,12 @@ class Probe:
     def failure(self, kernel: type[Kernel], lanes: Lanes | None) -> str | None:
         """Why sharing in this way is wrong on this model, or None if it is right."""
         mode = SharedMode(
-            self._backbone, kernel, self._budget, Stats(), lanes=lanes, fewest_in_a_lane=1
+            self._backbone,
+            _checking(kernel),
+            Budget(self._budget),
+            Stats(),
+            lanes=lanes,
+            fewest_in_a_lane=1,
         )
         try:
             shared = self._measure(mode)
@@ -69,38 +63,38 @@ class Probe:
 
     def layout(self, kernel: type[Kernel]) -> list[KeyValue]:
         """Empty keys and values, shaped as each layer makes them."""
-        mode = SharedMode(self._backbone, kernel, 2, Stats())
-        run = Run(mode, build_forest([self._paths[0].tokens[:2]], [1]))
+        mode = SharedMode(self._backbone, kernel, Budget(2), Stats())
+        run = Run(mode, state_forest([Fan.of_path(np.zeros(2, np.int32), 1)]))
         run.compute(np.arange(2))
         return run.held.layers
 
     @property
     def _is_half(self) -> bool:
-        return self._backbone.dtype in _HALF
+        return self._backbone.dtype in HALF
 
     @cached_property
     def _plain_drift(self) -> float:
-        with _InFloat32():
+        with InFloat32():
             exact = self._measure(PlainMode(self._backbone, Stats()))
         return float(np.abs(self._plain - exact).max())
 
     def _measure(self, mode: PlainMode | SharedMode) -> np.ndarray:
-        if self._backbone.head is None:
-            return mode.last_hidden([path.tokens for path in self._paths]).numpy()
-        return np.stack([scores.log_probs for scores in mode.log_probs(self._paths)])
+        fans, headless = self._fans, self._backbone.head is None
+        if isinstance(mode, PlainMode):
+            found = mode.last_hidden(fans) if headless else mode.score(fans).log_probs
+        elif headless:
+            found = mode.last_hidden(state_forest(fans))()
+        else:
+            found = mode.score(scoring_forest(fans))().log_probs
+        return np.asarray(found).reshape(len(fans), -1)
 
 
-class _InFloat32(TorchFunctionMode):
-    """Widens each operation's inputs as it runs, since a float32 copy of the model may not fit."""
+def _checking(kernel: Any) -> type[Kernel]:
+    """The kernel, which now also checks each layer's rule. That makes it wait for the device."""
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map(_widen, (args, kwargs or {}))
-        return func(*args, **kwargs)
+    class Checking(kernel):
+        def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+            kernel.check(rule, query.device)
+            return super().__call__(query, key, value, rule)
 
-
-def _widen(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.dtype in _HALF:
-        return value.float()
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+    return Checking

@@ -1,94 +1,89 @@
 """Exact top-k. A path's total only falls as tokens are added, so a partial total bounds it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-from numpy.typing import NDArray
 
-from prefixscore._engine.paths import Path, PathScores, common_prefix
+from prefixscore._engine.forest import scoring_forest
+from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts, stem_order
+from prefixscore._engine.ragged import NO_INDICES, Flags, Indices, offsets_of, spans
 from prefixscore._engine.shared import ScoringRun, SharedMode
 
-# A search holds keys and values for every open branch. Both limits are in pass budgets.
-_PROMPTS_SEARCHED_TOGETHER = 4
-_MOST_HELD = 12
+_ROOM_FOR_BRANCHES = 3  # stems get a third of what a search may hold
 
 
-@dataclass(frozen=True)
-class Contest:
-    """Paths that compete, of which only the `keep` with the highest totals are wanted."""
-
-    paths: Sequence[Path]
-    keep: int
-
-
-def search(mode: SharedMode, contests: Sequence[Contest]) -> list[list[PathScores | None]]:
-    """Scores for each contest's paths; None for those that provably are not among the best."""
-    results: list[list[PathScores | None]] = [[] for _ in contests]
-    for group in _groups(contests, mode.budget * _PROMPTS_SEARCHED_TOGETHER):
-        found = iter(_search_together(mode, [contests[index] for index in group]))
-        for index in group:
-            results[index] = [next(found) for _ in contests[index].paths]
-    return results
+def search(mode: SharedMode, contests: Sequence[Contest]) -> BranchScores:
+    """Scores for the contests' branches. One is left unfinished once it provably cannot win."""
+    fans = [contest.fan for contest in contests]
+    scores, counts = BranchScores.blank(fans), branch_counts(fans)
+    firsts = offsets_of(counts)
+    for group in _groups(fans, mode.most_held // _ROOM_FOR_BRANCHES):
+        found = _search_together(mode, [contests[index] for index in group])
+        scores.fill(spans(firsts[group], counts[group]), found)
+    return scores
 
 
-def _groups(contests: Sequence[Contest], limit: int) -> Iterator[list[int]]:
-    """Contests with like prompts, so that each group has about `limit` distinct prompt tokens."""
-    prompts = [contest.paths[0].tokens[: contest.paths[0].start] for contest in contests]
+def _groups(fans: Sequence[Fan], limit: int) -> Iterator[list[int]]:
+    """Fans with like stems: as many as have `limit` distinct stem tokens, or else just one."""
     group: list[int] = []
     size = 0
-    for index in sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes()):
-        if size >= limit:
+    for index in stem_order(fans):
+        size += fans[index].new_stem(fans[last] for last in group[-1:])
+        if group and size > limit:
             yield group
-            group, size = [], 0
-        shared = common_prefix(prompts[group[-1]], prompts[index]) if group else 0
-        size += len(prompts[index]) - shared
+            group, size = [], len(fans[index].stem)
         group.append(index)
     if group:
         yield group
 
 
-def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> list[PathScores | None]:
-    run = ScoringRun(mode, [path for contest in contests for path in contest.paths])
+def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> BranchScores:
+    fans = [contest.fan for contest in contests]
+    run = ScoringRun(mode, scoring_forest(fans))
     forest, nodes = run.forest, np.arange(len(run.forest))
     firsts, lasts = forest.offsets[:-1], forest.offsets[1:] - 1
-    edges = np.cumsum([0, *(len(contest.paths) for contest in contests)]).tolist()
-    spans = list(map(slice, edges, edges[1:]))
+    owner = np.repeat(np.arange(len(fans)), branch_counts(fans))
+    keep = np.array([contest.keep for contest in contests])
+    margin = np.array([contest.margin for contest in contests])
 
     wanted, open_ends = forest.reads[firsts], forest.reads[lasts]
     for round_number in count():
-        run.compute(nodes[forest.seen_by(nodes, np.unique(wanted))], np.unique(open_ends))
-        totals = np.add.reduceat(run.log_probs(), firsts)
-        upcoming = firsts + np.add.reduceat(run.done[forest.reads], firsts, dtype=np.int64)
-        finished = upcoming > lasts
-
-        # To keep rounds few, later ones take more branches, and a long-lived path longer strides.
-        width = 1 << min(round_number // 2, 30)
-        stride = np.maximum(1, (upcoming - firsts) // 2)
-        alive, chosen = np.zeros_like(finished), np.zeros_like(finished)
-        for contest, span in zip(contests, spans, strict=True):
-            alive[span] = _could_win(totals[span], finished[span], contest.keep)
-            chosen[span] = _leaders(totals[span], alive[span], contest.keep * width)
+        new = nodes[forest.seen_by(nodes, np.unique(wanted)) & ~run.done]
+        if len(run.held_nodes) + len(new) > mode.most_held:  # finish in one sweep, holding no more
+            new, open_ends = nodes[forest.seen_by(nodes, np.unique(open_ends))], NO_INDICES
+        run.compute(new, np.unique(open_ends))
+        scores = run.scores(run.values()())
+        totals = scores.totals()
+        sound = np.isfinite(totals)  # any other total bounds nothing; the engine deals with it
+        bar = _nth_best(totals, owner, scores.finished & sound, keep) - margin
+        alive = ~scores.finished & sound & (totals >= bar[owner])
         if not alive.any():
             break
+
+        # To keep rounds few, later ones take more branches, and a long-lived path longer strides.
+        width = keep << min(round_number // 2, 30)
+        chosen = alive & (totals >= _nth_best(totals, owner, alive, width, distinct=True)[owner])
+        upcoming = firsts + np.add.reduceat(run.done[forest.reads], firsts, dtype=np.int64)
+        stride = np.maximum(1, (upcoming - firsts) // 2)
         open_ends = forest.reads[lasts[alive]]
         wanted = forest.reads[np.minimum(upcoming + stride - 1, lasts)[chosen]]
-        if len(run.held_nodes) > mode.budget * _MOST_HELD:
-            wanted, open_ends = open_ends, open_ends[:0]  # finish in one sweep, holding nothing
-
-    # A non-finite total bounds nothing, so it is handed on for the caller to deal with.
-    reported = finished | ~np.isfinite(totals)
-    return [scores if ok else None for scores, ok in zip(run.finish(), reported, strict=True)]
+    run.close()
+    return scores
 
 
-def _could_win(totals: np.ndarray, finished: NDArray[np.bool_], keep: int) -> NDArray[np.bool_]:
-    best = np.sort(totals[finished & np.isfinite(totals)])[::-1]
-    bar = best[keep - 1] if len(best) >= keep else -np.inf
-    return ~finished & np.isfinite(totals) & (totals >= bar)
+def _nth_best(
+    totals: np.ndarray, owner: Indices, among: Flags, n: Indices, *, distinct: bool = False
+) -> np.ndarray:
+    """For each contest, the `n`-th highest of the totals `among`, or -inf if it has fewer.
 
-
-def _leaders(totals: np.ndarray, alive: NDArray[np.bool_], width: int) -> NDArray[np.bool_]:
-    """The paths on the `width` best branches. Paths on one branch have the same total."""
-    best = np.unique(totals[alive])[-width:]
-    return alive & (totals >= best[0]) if len(best) else alive
+    Unfinished paths that still run through one node have the same total. `distinct` counts it once.
+    """
+    order = np.flatnonzero(among)[np.lexsort((-totals[among], owner[among]))]
+    totals, owner = totals[order], owner[order]
+    if distinct:
+        fresh = (np.diff(totals, prepend=np.inf) != 0) | (np.diff(owner, prepend=-1) != 0)
+        totals, owner = totals[fresh], owner[fresh]
+    counts = np.bincount(owner, minlength=len(n))
+    places = np.where(n <= counts, offsets_of(counts)[:-1] + n - 1, len(totals))
+    return np.append(totals, -np.inf)[places]

@@ -1,7 +1,6 @@
 """The shared mode: a forest goes through the model in passes of a fixed token budget."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -9,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import Kernel, Pass, Relay, upload
+from prefixscore._engine.attention import Kernel, Pass, Relay, download, upload
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.cache import Lease, PrefixCache
-from prefixscore._engine.forest import Forest, build_forest
+from prefixscore._engine.forest import Forest
 from prefixscore._engine.lanes import Lanes, Step, run_in_turn
-from prefixscore._engine.paths import Indices, Path, PathScores, Stats, Tokens
+from prefixscore._engine.memory import Budget, is_out_of_memory
+from prefixscore._engine.paths import BranchScores, Stats
+from prefixscore._engine.ragged import NO_INDICES, Indices, spans
 
-_log = logging.getLogger(__name__)
-_NO_NODES: Indices = np.empty(0, np.int64)
 _MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
 
 
@@ -25,25 +24,27 @@ _MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys 
 class SharedMode:
     backbone: Backbone
     kernel: type[Kernel]
-    budget: int
+    budget: Budget
     """The most tokens in the model at once, over all lanes."""
     stats: Stats
     cache: PrefixCache | None = None
     lanes: Lanes | None = None
+    most_held: int = 0
+    """The most tokens whose keys and values a search may hold."""
     fewest_in_a_lane: int = 256
     """With fewer tokens for each, the cores do better on one pass together."""
 
-    def log_probs(self, paths: Sequence[Path]) -> list[PathScores]:
-        run = ScoringRun(self, paths)
-        run.compute(np.arange(len(run.forest)))
-        return run.finish()
+    def score(self, forest: Forest) -> Callable[[], BranchScores]:
+        """Queue all the passes. The function waits for the device, which may be given more."""
+        run = ScoringRun(self, forest)
+        run.compute(np.arange(len(forest)))
+        values = run.close()
+        return lambda: run.scores(values())
 
-    def last_hidden(self, sequences: Sequence[Tokens]) -> Tensor:
-        run = Run(self, build_forest(sequences, [len(tokens) - 1 for tokens in sequences]))
-        run.compute(np.arange(len(run.forest)))
-        hidden = run.values()
-        run.close(sound=bool(hidden.isfinite().all()))
-        return hidden
+    def last_hidden(self, forest: Forest) -> Callable[[], Tensor]:
+        run = Run(self, forest)
+        run.compute(np.arange(len(forest)))
+        return run.close()
 
     def lanes_for(self, tokens: int, held: int) -> Lanes | None:
         """The lanes, if they suit `tokens` at once with `held` more carried between passes."""
@@ -59,23 +60,21 @@ class Run:
 
     def __init__(self, mode: SharedMode, forest: Forest) -> None:
         self.mode, self.forest = mode, forest
-        self.held_nodes, self.held = _NO_NODES, Relay()
+        self.held_nodes, self.held = NO_INDICES, Relay()
         self._lease = Lease(mode.cache, forest) if mode.cache else None
-        self._hits = self._lease.hits if self._lease else _NO_NODES
+        self._hits = self._lease.hits if self._lease else NO_INDICES
         self.done = np.zeros(len(forest), bool)
         self.done[self._hits] = True
-        self._read_order = np.argsort(forest.reads, kind="stable")
-        self._sorted_reads = forest.reads[self._read_order]
         self._values = torch.empty(0)
 
-    def compute(self, nodes: Indices, later: Indices = _NO_NODES) -> None:
+    def compute(self, nodes: Indices, later: Indices = NO_INDICES) -> None:
         """Compute the sorted `nodes`, whose ancestors are among them or done.
 
         `later` lists, sorted, the nodes that a further call may ask for.
         """
         mode = self.mode
         while len(nodes := nodes[~self.done[nodes]]):
-            rounds = -(-len(nodes) // mode.budget)
+            rounds = -(-len(nodes) // mode.budget.tokens)
             size = -(-len(nodes) // rounds)
             held = max(len(self.held_nodes), self.forest.depth[nodes].max())
             if lanes := mode.lanes_for(len(nodes) // rounds, held):
@@ -86,21 +85,25 @@ class Run:
                 with closing(finished):
                     for step in finished:
                         self._accept(step)
+                        if mode.budget.passed():
+                            break  # the rest is planned again, in larger passes
             except (RuntimeError, MemoryError) as error:
-                if size == 1 or not _is_out_of_memory(error):
+                if size == 1 or not is_out_of_memory(error):
                     raise
-                mode.budget = size // 2
-                _log.warning("Out of memory; going on with %d tokens a pass.", mode.budget)
+                mode.budget.ran_out(size)
 
-    def values(self) -> Tensor:
-        """A row for each read, float32 on the CPU; zeros where its node is not done."""
-        return self._values.float().cpu()
+    def values(self) -> Callable[[], Tensor]:
+        """Gives a row for each read, float32 on the CPU; zeros where its node is not done."""
+        return download(self._values.float())
 
-    def close(self, *, sound: bool) -> None:
-        """Offer the prompts to later calls, unless a non-finite value may have spoiled them."""
+    def close(self) -> Callable[[], Tensor]:
+        """Offer the prompts to later calls, and give `values`."""
+        values = self.values()
+        self.held = Relay()
         self.mode.stats.cached_tokens += len(self._hits)
-        if self._lease and sound:
+        if self._lease:
             self._lease.commit()
+        return values
 
     def _read(self, backbone: Backbone, states: Tensor, reads: Indices, rows: Indices) -> Tensor:
         """A value for each of `reads`, whose hidden states are `states[rows]`."""
@@ -124,8 +127,11 @@ class Run:
         needed[: len(cached)] = False  # the cache goes on holding those
         keep = np.flatnonzero(needed)
 
-        reads = self._reads_of(nodes)
-        read_nodes, rows = np.unique(forest.reads[reads], return_inverse=True)
+        order, offsets = forest.reads_by_node
+        counts = offsets[nodes + 1] - offsets[nodes]
+        reads = order[spans(offsets[nodes], counts)]
+        read_rows = np.flatnonzero(counts)
+        rows = np.repeat(np.arange(len(read_rows)), counts[read_rows])
 
         earlier = [lease.load(cached, device)] if lease and len(cached) else []
         if len(held_nodes):
@@ -135,7 +141,7 @@ class Run:
             earlier,
             upload(keep, device),
             lease.storer(nodes, device) if lease else None,
-            upload(np.searchsorted(nodes, read_nodes), device),
+            upload(read_rows, device),
         )
         tokens, depths = upload(np.stack([forest.token[nodes], forest.depth[nodes]]), device)
 
@@ -154,37 +160,15 @@ class Run:
         self.done[step.nodes] = True
         self.mode.stats.computed_tokens += len(step.nodes)
 
-    def _reads_of(self, nodes: Indices) -> Indices:
-        low, high = np.searchsorted(self._sorted_reads, [nodes[0], nodes[-1] + 1])
-        return self._read_order[low:high][np.isin(self._sorted_reads[low:high], nodes)]
-
 
 class ScoringRun(Run):
-    """A run that reads the log-probability of each path's scored tokens."""
+    """A run that reads the log-probability of each of the forest's targets."""
 
-    def __init__(self, mode: SharedMode, paths: Sequence[Path]) -> None:
-        # A token is scored by the node before it, so a path's last token is never fed.
-        fed = [path.tokens[:-1] for path in paths]
-        super().__init__(mode, build_forest(fed, [path.start - 1 for path in paths]))
-        self._targets = np.concatenate([path.tokens[path.start :] for path in paths], dtype=int)
-
-    def log_probs(self) -> np.ndarray:
-        """A value for each read; 0 where its node is not done."""
-        return self.values()[:, 0].numpy().astype(np.float64)
-
-    def finish(self) -> list[PathScores]:
-        log_probs, greedy = self.log_probs(), self.values()[:, 1].numpy() > 0
-        self.close(sound=bool(np.isfinite(log_probs).all()))
-        offsets = self.forest.offsets.tolist()
-        spans = map(slice, offsets, offsets[1:])
-        return [PathScores(log_probs[span], greedy[span]) for span in spans]
+    def scores(self, values: Tensor) -> BranchScores:
+        log_probs, greedy = values.numpy().T
+        offsets = self.forest.offsets
+        finished = self.done[self.forest.reads[offsets[1:] - 1]]
+        return BranchScores(np.diff(offsets), log_probs.astype(np.float64), greedy > 0, finished)
 
     def _read(self, backbone: Backbone, states: Tensor, reads: Indices, rows: Indices) -> Tensor:
-        return backbone.read(states, rows, self._targets[reads])
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # The CPU's allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        sign in str(error) for sign in ("can't allocate memory", "out of memory")
-    )
+        return backbone.read(self.mode.kernel, states, rows, self.forest.targets[reads])

@@ -1,5 +1,7 @@
 """The portable attention kernel: a few queries at a time, over only the keys that they see."""
 
+from typing import ClassVar
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,44 +9,55 @@ from torch import Tensor
 
 from prefixscore._engine.attention import LayerRule, Predicate, upload
 from prefixscore._engine.forest import Forest
-from prefixscore._engine.paths import Indices
+from prefixscore._engine.head import LinearHead, read_targets
+from prefixscore._engine.ragged import Indices
 
 
 class TiledKernel:
+    name: ClassVar[str] = "tiled"
+
     def __init__(
         self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
     ) -> None:
+        depths = forest.depth[queries]
         # A tile wastes work on its own siblings, which matters less the longer the paths are.
-        size = 64 if device.type == "cpu" and forest.depth[queries].mean() < 512 else 256
+        size = 64 if device.type == "cpu" and depths.mean() < 512 else 256
+        # The last column is the padding: the first key again, but seen by no query.
+        columns = np.zeros((4, len(keys) + 1), np.int64)
+        columns[:, :-1] = np.arange(len(keys)), *forest.viewers(keys, queries), forest.depth[keys]
+        rows = upload(np.stack([np.arange(len(queries)), depths]), device)
         self._tiles = [
-            _Tile(forest, queries, slice(start, start + size), keys, device)
+            _Tile(rows, slice(start, start + size), columns)
             for start in range(0, len(queries), size)
         ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         return torch.cat([tile.attend(query, key, value, rule) for tile in self._tiles])
 
+    @staticmethod
+    def check(rule: LayerRule, device: torch.device) -> None:
+        """It evaluates the model's own rule for every pair, so any rule will do."""
+
+    @staticmethod
+    def read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        return read_targets(states, rows, targets, head.blocks, 1024)
+
 
 class _Tile:
-    def __init__(
-        self, forest: Forest, queries: Indices, rows: slice, keys: Indices, device: torch.device
-    ) -> None:
-        queries = queries[rows]
-        columns = np.flatnonzero(forest.seen_by(keys, queries))
-        # Attention is faster on whole vectors of keys. Padding ends at 0, so nothing sees it.
-        padding = (0, -len(columns) % 16)
-        keys = keys[columns]
-        keys = np.pad([keys, forest.depth[keys], forest.end[keys]], [(0, 0), padding])
-        self._rows, self._columns = rows, upload(np.pad(columns, padding, "edge"), device)
-        self._queries = upload(np.stack([queries, forest.depth[queries]]), device)
-        self._keys = upload(keys, device)
+    def __init__(self, queries: Tensor, rows: slice, columns: np.ndarray) -> None:
+        _, first, stop, _ = columns
+        seen = np.flatnonzero(np.maximum(first, rows.start) < np.minimum(stop, rows.stop))
+        # Attention is faster on whole vectors of keys.
+        seen = np.concatenate([seen, np.full(-len(seen) % 16, -1)])
+        self._rows, self._queries = rows, queries
+        self._keys = upload(columns.take(seen, 1), queries.device)
         self._biases: dict[Predicate, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        bias = self._bias(rule.predicate, query.dtype)
+        bias, columns = self._bias(rule.predicate, query.dtype), self._keys[0]
         query = query[self._rows].transpose(0, 1)
-        key = key.index_select(0, self._columns).transpose(0, 1)
-        value = value.index_select(0, self._columns).transpose(0, 1)
+        key = key.index_select(0, columns).transpose(0, 1)
+        value = value.index_select(0, columns).transpose(0, 1)
         if rule.softcap is None and rule.sinks is None:
             output = F.scaled_dot_product_attention(
                 query[None], key[None], value[None], bias, scale=rule.scale, enable_gqa=True
@@ -55,10 +68,10 @@ class _Tile:
 
     def _bias(self, predicate: Predicate, dtype: torch.dtype) -> Tensor:
         if predicate not in self._biases:
-            query, query_depth = self._queries[:, :, None]
-            key, key_depth, key_end = self._keys[:, None, :]
-            zero = query.new_zeros(())
-            seen = (key <= query) & (query < key_end)
+            row, query_depth = self._queries[:, self._rows, None]
+            _, first, stop, key_depth = self._keys[:, None, :]
+            zero = row.new_zeros(())
+            seen = (first <= row) & (row < stop)
             seen &= predicate(zero, zero, query_depth, key_depth)
             self._biases[predicate] = torch.where(seen, 0.0, -torch.inf).to(dtype)
         return self._biases[predicate]

@@ -1,26 +1,27 @@
 """The batch task that turns labelled decisions into stored vectors."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._errors import RowError
+from prefixscore._engine.paths import joint_cost
+from prefixscore._errors import RowError, each
 from prefixscore._model import Model
 from prefixscore._models.agentjev import check_backbone, hidden_state_engine
 from prefixscore.tasks._decide import QuestionsTask
-from prefixscore.tasks._decide_paths import head_paths, zero_shot_prompts
+from prefixscore.tasks._decide_paths import head_fans, zero_shot_prompts
 from prefixscore.tasks._decisions import (
-    NOT_FINITE,
     DecideRequest,
     candidate_vectors,
     zero_shot_distributions,
 )
 from prefixscore.tasks._questions import parse_state
-from prefixscore.tasks._task import Result, Row
+from prefixscore.tasks._ranking import NOT_FINITE
+from prefixscore.tasks._task import Result, Row, Rows
 
 REPORT_SHARE = 0.1
 """States whose draw is under this are kept for the report, and also answered zero-shot."""
@@ -41,7 +42,7 @@ class Labelled:
 
     @property
     def size(self) -> int:
-        return self.request.size + sum(prompt.size for prompt in self.request.prompts)
+        return sum(fan.path_tokens for fan in self.request.fans)  # stands in for its vectors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class EncodeTask(QuestionsTask[Labelled]):
     """Adds each question's candidate vectors and gold, and the draw that places the state."""
 
     _name = "fit"
+    _most_rows = 1024  # a row holds a vector for each of its candidates
 
     def _result_fields(self) -> list[pa.Field]:
         encoded = pa.field("encoded_questions", pa.list_(pa.struct(_ENCODED)))
@@ -60,27 +62,33 @@ class EncodeTask(QuestionsTask[Labelled]):
     def _load(self, model: Model) -> None:
         hidden_state_engine(model)
 
-    def _prepare(self, model: Model, row: Row) -> Labelled:
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[Labelled | RowError]:
+        return each(lambda row: self._labelled(model, row), rows)
+
+    def _labelled(self, model: Model, row: Row) -> Labelled:
         state, questions = parse_state(row[self.state_column]), self._labelled_questions_of(row)
         golds = [question.gold_distribution() for question in questions]
-        paths, draw = head_paths(model, state, questions), _draw(state)
+        fans, draw = head_fans(model, state, questions), _draw(state)
         prompts = []
         if draw < REPORT_SHARE and not model.agentjev_weights:
             prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
-        return Labelled(DecideRequest(questions, paths, prompts=prompts), golds, draw)
+        return Labelled(DecideRequest(questions, fans, prompts=prompts), golds, draw)
 
-    def _run(self, model: Model, rows: Sequence[Labelled]) -> list[Result | RowError]:
+    def _run(self, model: Model, rows: Sequence[Labelled]) -> pa.Table:
         vectors = iter(candidate_vectors(model, [row.request for row in rows]))
         prompts = [prompt for row in rows for prompt in row.request.prompts]
         zero_shot = iter(zero_shot_distributions(model, prompts))
-        return [
+        return self._tabulate(
             _as_row(
                 row,
                 [found.numpy().ravel() for found in islice(vectors, len(row.golds))],
                 list(islice(zero_shot, len(row.request.prompts))),
             )
             for row in rows
-        ]
+        )
+
+    def _cost(self, rows: Sequence[Labelled]) -> int:
+        return joint_cost([fan for row in rows for fan in row.request.fans])
 
 
 def _as_row(

@@ -5,10 +5,9 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import astuple, dataclass, field
-from itertools import pairwise
 from typing import Any
 
-from prefixscore._engine.paths import Stats, Tokens, common_prefix
+from prefixscore._engine.paths import Fan, Stats, joint_cost
 from prefixscore._model import Model
 
 _log = logging.getLogger(__name__)
@@ -24,17 +23,16 @@ class Job:
 
     run: Run
     request: Any
-    paths: Sequence[Tokens]
+    fans: Sequence[Fan]
     cost: int = field(init=False)
-    """Its tokens, with each shared prefix counted once."""
+    """About how many tokens it would compute by itself."""
 
     def __post_init__(self) -> None:
-        ordered = sorted(self.paths, key=lambda tokens: tokens.tobytes())
-        self.cost = self.path_tokens - sum(common_prefix(*pair) for pair in pairwise(ordered))
+        self.cost = joint_cost(self.fans)
 
     @property
     def path_tokens(self) -> int:
-        return sum(map(len, self.paths))
+        return sum(fan.path_tokens for fan in self.fans)
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,7 @@ class Batcher:
         self, model: Model, thread: Executor, report: Callable[[int, Stats], None]
     ) -> None:
         self.model, self._thread, self._report = model, thread, report
-        shared = model.running.shared if model.running else None
-        self._budget = shared.budget * _PASSES_PER_BATCH if shared else 0
+        self._budget = model.running.pass_tokens * _PASSES_PER_BATCH if model.running else 0
         self._waiting: dict[Job, asyncio.Future[Outcome]] = {}
         self._worker: asyncio.Task[None] | None = None
 
@@ -83,8 +80,8 @@ class Batcher:
         batch, cost = [oldest], oldest.cost
         for job in others:
             if job.run == oldest.run:
-                shared = max(common_prefix(job.paths[0], taken.paths[0]) for taken in batch[-16:])
-                cost += max(job.cost - shared, len(job.paths))
+                first, beside = job.fans[0], (taken.fans[0] for taken in batch[-16:])
+                cost += job.cost - first.cost() + max(first.cost(beside), len(first.branches))
                 if cost > self._budget:
                     break
                 batch.append(job)

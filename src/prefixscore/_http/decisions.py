@@ -40,8 +40,7 @@ async def decide(
                 texts = (text for q in questions for text in (q.text, *q.descriptions))
                 guards.check_openings(model, [state, *texts])
                 request = served.decider._encode(model, state, questions)
-            paths = [path for group in request.paths for path in group]
-            jobs.append(Job(decide_requests, request, paths))
+            jobs.append(Job(decide_requests, request, request.fans))
         return jobs
 
     return await served.answer(prepare)

@@ -86,7 +86,7 @@ def check_paths(field: str, count: int, characters: int, limits: Limits) -> None
 
 def check_openings(model: Model, texts: Iterable[object]) -> None:
     """Refuse a huge text by its opening: tokenising megabytes takes seconds, and gigabytes."""
-    context = model.running.backbone.context if model.running else None
+    context = model.limits.context
     if context is None:
         return
     size = max(_ALWAYS_TOKENISED, 16 * context)

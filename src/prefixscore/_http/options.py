@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from prefixscore._errors import UsageError
 from prefixscore._model import ModelOptions
+from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share
 from prefixscore._options import check_options, option
 
 API_KEY_VARIABLE = "PREFIXSCORE_API_KEY"
@@ -34,9 +35,11 @@ class ServeOptions:
     list_options: bool = option(False, help="Show the options in a zero-shot decision's prompt.")
     trace: bool = option(False, help="Keep the latest calls, at /api/backend-traces.")
     max_traces: int = option(100, minimum=1, help="How many calls --trace keeps.")
+    gpus_per_actor: float | None = option(None, minimum=0, help=GPUS_PER_ACTOR_HELP)
 
     def __post_init__(self) -> None:
         check_options(self)
+        check_gpu_share(self.gpus_per_actor)
 
 
 def api_key_from_environment() -> str | None:

@@ -79,7 +79,7 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
                 raise HTTPException(400, f"model: {error} (POST /api/evaluate)") from None
             guards.check_openings(model, [body.prompt, *body.candidates])
             request = task._request(model, body.prompt, body.candidates)
-            return [Job(score_requests, request, request.row.paths)]
+            return [Job(score_requests, request, [request.row.fan])]
 
         [scores], usage = await served.answer(prepare)
         return {

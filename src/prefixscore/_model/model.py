@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.paths import Limits, Method, Stats
 from prefixscore._errors import UsageError, first_line
 from prefixscore._model.options import ModelOptions, default_dtype
 from prefixscore._model.source import Source, locate
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 
 AGENTJEV_BACKBONE = "path_encoder.backbone."
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# The drift is measured on this.
+_ORDINARY_TEXT = (
+    "The parcel left the warehouse on Monday and was due two days later. By Friday it had still "
+    "not come, so the customer wrote to ask where it was. A clerk looked up the order, found that "
+    "the address had no house number, and offered either a refund or a second delivery.\n\n"
+    "Question: Why was the parcel late?\nAnswer: The address was incomplete."
+)
 _Kept = TypeVar("_Kept")
 
 
@@ -34,9 +41,17 @@ class Model:
         )
         self.running: Engine | None = None
         """The engine that was started last, if any."""
+        self.limits = Limits()
+        """Set when the weights load. Until then rows can be measured, and none is too long."""
+        self.drift = 0.0
+        """How far a token's log-probability may well be from float32's, measured at load."""
         self._kept: dict[Hashable, Any] = {}
         if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
             self.source, self.adapter = locate(base), self.source
+
+    @property
+    def method(self) -> Method:
+        return self.running.method if self.running else Method()
 
     def identity(self) -> dict[str, Any]:
         """What decides this model's results, apart from the dtype."""
@@ -122,15 +137,25 @@ class Model:
 
     def start_engine(self, module: Any) -> "Engine":
         """An engine over a transformers model that the caller has loaded in `self.dtype`."""
+        import torch
+
         from prefixscore._engine.backbone import Backbone
         from prefixscore._engine.engine import Engine
+        from prefixscore._engine.precision import token_drift
 
+        backbone, cache_mb = Backbone(module.to(self.device)), self.options.prefix_cache_mb
         self.running = Engine(
-            Backbone(module.to(self.device)),
+            backbone,
             self.stats,
             share=self.options.sharing != "off",
             budget=self.options.max_batch_tokens,
-            cache_bytes=int(self.options.prefix_cache_mb * 2**20),
+            cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
+        )
+        self.limits = Limits(backbone.context, backbone.vocabulary)
+        self.drift = token_drift(
+            backbone,
+            self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0]),
+            weights_rounded=self.config.dtype not in (self.dtype, torch.bfloat16),
         )
         return self.running
 

@@ -7,6 +7,11 @@ from prefixscore._options import check_options, option
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Sharing = Literal["auto", "off"]
 
+GPUS_PER_ACTOR_HELP = (
+    "0 to 1. Default: 1 if the cluster has a GPU now, else 0. With --device cpu, it rehearses: "
+    "Ray's GPUs are reserved, but the CPU computes."
+)
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -23,16 +28,24 @@ class ModelOptions:
     max_batch_tokens: int | None = option(
         None,
         minimum=1,
-        help="Tokens in the model at once. Default: 1024 to 2048 on a CPU, 16384 on a GPU.",
+        help="Tokens in the model at once. Default: what fits, to 2048 on a CPU or 16384 on a GPU.",
     )
-    prefix_cache_mb: float = option(
-        512, minimum=0, help="Memory for prompts kept across batches, in MiB. 0 turns it off."
+    prefix_cache_mb: float | None = option(
+        None,
+        minimum=0,
+        help="MiB for prompts kept across batches; 0 turns that off. "
+        "Default: a fifth of the free memory, and on a CPU 512 at most.",
     )
 
     def __post_init__(self) -> None:
         check_options(self)
         if self.adapter_revision and not self.adapter:
             raise UsageError("--adapter-revision needs --adapter")
+
+
+def check_gpu_share(share: float | None) -> None:
+    if (share or 0) > 1:
+        raise UsageError("--gpus-per-actor can be 1 at most: a model runs on one GPU")
 
 
 def default_dtype(*, on_gpu: bool) -> DType:

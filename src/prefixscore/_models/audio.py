@@ -1,6 +1,7 @@
 """An OmniVoice checkpoint: a transformers backbone with attention both ways, and audio heads."""
 
 import json
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_MAPPING, AutoConfig
 
+from prefixscore._engine.paths import Limits
 from prefixscore._model import Model
 from prefixscore._model.source import Source
 from prefixscore._models.audio_config import read_audio_config
@@ -30,20 +32,24 @@ class AudioModel:
             self._backbone = self._load_backbone(weights, model.dtype).to(self._device)
             self._embeddings = self._table(weights, "audio_embeddings.weight")
             self._heads = self._table(weights, "audio_heads.weight")
-        self.vocabulary = len(self._backbone.get_input_embeddings().weight)
-        self.context: int | None = getattr(self._backbone.config, "max_position_embeddings", None)
+        model.limits = Limits(
+            getattr(self._backbone.config, "max_position_embeddings", None),
+            len(self._backbone.get_input_embeddings().weight),
+        )
+        self._lock = threading.Lock()
 
     @torch.inference_mode()
     def loss_sums(self, samples: Sequence[AudioSample]) -> NDArray[np.float64]:
         """[samples, codebooks]: the cross-entropy, summed over the labelled cells."""
         sums = np.zeros((len(samples), self.config.codebooks))
         lengths = {i: len(s.audio_mask) for i, s in enumerate(samples) if (s.labels >= 0).any()}
-        for batch in batches_within(lengths, self._budget):
-            states = self._hidden_states([samples[index] for index in batch])
-            for index, hidden in zip(batch, states, strict=True):
-                sums[index] = self._cross_entropy(hidden[: lengths[index]], samples[index].labels)
-        self._stats.path_tokens += sum(lengths.values())
-        self._stats.computed_tokens += sum(lengths.values())
+        with self._lock:
+            for batch in batches_within(lengths, self._budget):
+                states = self._hidden_states([samples[index] for index in batch])
+                for i, hidden in zip(batch, states, strict=True):
+                    sums[i] = self._cross_entropy(hidden[: lengths[i]], samples[i].labels)
+            self._stats.path_tokens += sum(lengths.values())
+            self._stats.computed_tokens += sum(lengths.values())
         return sums
 
     def _hidden_states(self, samples: Sequence[AudioSample]) -> Tensor:
@@ -70,7 +76,7 @@ class AudioModel:
         sums = []
         for head, row in zip(self._heads, labels, strict=True):
             positions = np.flatnonzero(row >= 0)
-            logits = functional.linear(hidden[torch.from_numpy(positions)], head).float()
+            logits = functional.linear(hidden[torch.from_numpy(positions)].float(), head.float())
             targets = torch.as_tensor(row[positions], device=self._device)
             sums.append(functional.cross_entropy(logits, targets, reduction="sum"))
         return torch.stack(sums).tolist()

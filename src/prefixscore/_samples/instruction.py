@@ -1,11 +1,13 @@
-"""Which tokens are a response's. The labels and the loss both come from `encode_response`."""
+"""Which tokens are a response's. The labels and the loss both come from `encode_responses`."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixscore._engine.paths import Tokens
+from prefixscore._engine.paths import Fan
+from prefixscore._engine.ragged import Ragged, Tokens
 from prefixscore._errors import RowError
 from prefixscore._samples.cells import IGNORED
 from prefixscore._text import rule
@@ -40,24 +42,23 @@ def default_prompt(instruction: str, context: str | None) -> str:
     return f"### Instruction:\n{instruction}\n\n{middle}### Response:\n"
 
 
-def encode_response(
-    tokenizer: Tokenizer, prompt: str, response: str, *, append_eos: bool
-) -> rule.EncodedRow:
-    """The scoring rule, with the response as the only candidate."""
-    try:
-        row = rule.encode_text(tokenizer, prompt, [response])
-    except RowError as error:
-        if str(error).startswith("empty candidates"):
-            raise RowError("empty response: it has no tokens") from None
-        raise
-    [path], eos = row.paths, tokenizer.hf.eos_token_id
-    if append_eos and path[-1] != eos:
-        return replace(row, paths=[np.concatenate([path, [eos]], dtype=np.int32)])
-    return row
+def encode_responses(
+    tokenizer: Tokenizer, rows: Iterable[rule.TextRow | RowError], *, append_eos: bool
+) -> Iterator[rule.EncodedRow | RowError]:
+    """The scoring rule, with each row's response as its only candidate."""
+    eos = tokenizer.hf.eos_token_id
+    for row in rule.encode_rows(tokenizer, rows):
+        if isinstance(row, RowError):
+            empty = str(row).startswith("empty candidates")
+            yield RowError("empty response: it has no tokens") if empty else row
+        elif append_eos and (response := row.fan.branches.values)[-1] != eos:
+            yield replace(row, fan=Fan(row.fan.stem, Ragged.of([np.append(response, eos)])))
+        else:
+            yield row
 
 
 def cut_to_length(tokenizer: Tokenizer, row: rule.EncodedRow, length: int) -> InstructionSample:
-    [path], [start], warnings = row.paths, row.starts, row.warnings
+    [path], start, warnings = row.fan.paths(), len(row.fan.stem), row.warnings
     if start >= length:
         raise RowError(f"no labels: the prompt has {start} tokens, and --max-length is {length}")
     if len(path) > length:

@@ -1,79 +1,135 @@
 """The scoring rule: which tokens are a candidate's, and what comes before them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prefixscore._engine.paths import Tokens, common_prefix
-from prefixscore._errors import RowError
+from prefixscore._engine.paths import Fan, Limits
+from prefixscore._engine.ragged import NO_TOKENS, Indices, Ragged, Tokens
+from prefixscore._errors import RowError, each
+from prefixscore._text.joins import Fork, Joins
 from prefixscore._text.tokenizer import Tokenizer
+
+NO_START = -1
+_CHARACTERS_AT_ONCE = 1 << 19
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class EncodedRow:
-    """Each candidate's whole path, and where its own tokens start (at the end, if it has none)."""
-
-    paths: list[Tokens]
-    starts: list[int]
+class TextRow:
+    prompt: str
+    candidates: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
-    @property
-    def scorable(self) -> list[int]:
-        """The candidates that have tokens."""
-        return [index for index, start in enumerate(self.starts) if start < len(self.paths[index])]
 
-    @property
-    def earliest(self) -> int:
-        return min(self.starts[index] for index in self.scorable)
+@dataclass(frozen=True, slots=True, eq=False)
+class EncodedRow:
+    fan: Fan
+    """It forks at the row's earliest start, and has a branch for each candidate with tokens."""
+    starts: Indices
+    """For each candidate, where its own tokens start in its branch, or `NO_START`."""
+    texts: Sequence[str] = ()
+    """The candidates, if they were given as text."""
+    warnings: tuple[str, ...] = ()
 
 
-def encode_text(tokenizer: Tokenizer, prompt: str, candidates: Sequence[str]) -> EncodedRow:
-    alone, paths = tokenizer.encode_joined(prompt, candidates)
-    return _opened(tokenizer, EncodedRow(paths, [common_prefix(alone, path) for path in paths]))
+@dataclass(frozen=True, slots=True)
+class _Branching:
+    """How a fork is scored: the tokens that all candidates still share, and the rest."""
+
+    shared: Tokens
+    branches: Ragged
+    starts: Indices
+
+
+def encode_rows(
+    tokenizer: Tokenizer, rows: Iterable[TextRow | EncodedRow | RowError]
+) -> Iterator[EncodedRow | RowError]:
+    """Tokenise the rows of text, many at a time. The others keep their places."""
+    joins, waiting = Joins(tokenizer), []
+    for row in rows:
+        try:
+            if isinstance(row, TextRow):
+                joins.add(row.prompt, row.candidates)
+        except RowError as error:
+            row = error
+        waiting.append(row)
+        if joins.characters >= _CHARACTERS_AT_ONCE or len(waiting) >= _ROWS_AT_ONCE:
+            yield from _encode_together(tokenizer, joins, waiting)
+            joins, waiting = Joins(tokenizer), []
+    yield from _encode_together(tokenizer, joins, waiting)
 
 
 def join_ids(tokenizer: Tokenizer, prompt: Tokens, candidates: Sequence[Tokens]) -> EncodedRow:
-    paths = [np.concatenate([prompt, candidate]) for candidate in candidates]
-    return _opened(tokenizer, EncodedRow(paths, [len(prompt)] * len(paths)))
+    branching = _branching(Fork(NO_TOKENS, Ragged.of(candidates)))
+    return EncodedRow(_opened(tokenizer, prompt, branching), branching.starts)
 
 
-def fit_context(
-    tokenizer: Tokenizer, row: EncodedRow, context: int | None, *, truncate: bool
-) -> EncodedRow:
-    """Refuse a row that is too long, or cut its prompt on the left, once for all candidates."""
-    longest = max(map(len, row.paths))
-    if context is None or longest <= context:
-        return row
-    sizes = f"too long: {longest} tokens, but the model's context is {context}"
-    if not truncate:
-        raise RowError(sizes)
-    excess = longest - context
-    kept = int(row.paths[row.scorable[0]][0] == tokenizer.opener)
-    if row.earliest - excess < 1:
-        raise RowError(f"{sizes}, and cutting the prompt would not be enough")
-    return EncodedRow(
-        [np.concatenate([path[:kept], path[kept + excess :]]) for path in row.paths],
-        [start - excess for start in row.starts],
-        (*row.warnings, f"truncated: {excess} tokens were cut from the start of the prompt"),
-    )
+def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: bool) -> EncodedRow:
+    """Refuse a row that the model cannot read, or cut its prompt on the left, once for all."""
+    stem, longest, context = row.fan.stem, row.fan.longest, limits.context
+    if context and longest > context:
+        sizes = f"too long: {longest} tokens, but the model's context is {context}"
+        excess, kept = longest - context, int(stem[0] == tokenizer.opener)
+        if not cut:
+            raise RowError(sizes)
+        if excess >= len(stem):
+            raise RowError(f"{sizes}, and cutting the prompt would not be enough")
+        fan = Fan(np.concatenate([stem[:kept], stem[kept + excess :]]), row.fan.branches)
+        warning = f"truncated: {excess} tokens were cut from the start of the prompt"
+        row = replace(row, fan=fan, warnings=(*row.warnings, warning))
+    check_vocabulary(max(row.fan.stem.max(), row.fan.branches.highest), limits)
+    return row
 
 
-def check_vocabulary(row: EncodedRow, size: int) -> None:
-    if (highest := max(path.max(initial=0) for path in row.paths)) >= size:
+def check_vocabulary(highest: int, limits: Limits) -> None:
+    if (size := limits.vocabulary) and highest >= size:
         raise RowError(f"unknown token: id {highest} is outside the model's vocabulary of {size}")
 
 
-def _opened(tokenizer: Tokenizer, row: EncodedRow) -> EncodedRow:
-    """Make sure that every scored token has one before it."""
-    if not row.scorable:
+def _encode_together(
+    tokenizer: Tokenizer, joins: Joins, rows: list[TextRow | EncodedRow | RowError]
+) -> Iterator[EncodedRow | RowError]:
+    joined = iter(joins)
+    branchings: dict[Fork, _Branching] = {}
+
+    def encode(row: TextRow | EncodedRow) -> EncodedRow:
+        if isinstance(row, EncodedRow):
+            return row
+        start, fork = next(joined)
+        if len(start):
+            start = tokenizer.with_bos(start)
+        elif tokenizer.added_bos is not None:  # any one of the texts may spell BOS out
+            paths = [tokenizer.with_bos(path) for path in fork.joined]
+            fork = Fork(tokenizer.with_bos(fork.alone), Ragged.of(paths))
+        if (branching := branchings.get(fork)) is None:
+            branching = branchings[fork] = _branching(fork)
+        fan = _opened(tokenizer, start, branching)
+        return EncodedRow(fan, branching.starts, row.candidates, row.warnings)
+
+    return each(encode, rows)
+
+
+def _branching(fork: Fork) -> _Branching:
+    joined = fork.joined
+    if not len(fork.alone) and joined.lengths.all():  # the usual case, with nothing to move
+        return _Branching(NO_TOKENS, joined, np.zeros(len(joined), np.int64))
+    starts = joined.shared_with(fork.alone)
+    scorable = starts < joined.lengths
+    if not scorable.any():
         raise RowError("empty candidates: no candidate has any tokens")
-    if row.earliest > 0:
-        return row
+    earliest = int(starts[scorable].min())
+    branches = joined.take(np.flatnonzero(scorable), skip=earliest)
+    starts = np.where(scorable, starts - earliest, NO_START)
+    return _Branching(fork.alone[:earliest], branches, starts)
+
+
+def _opened(tokenizer: Tokenizer, start: Tokens, branching: _Branching) -> Fan:
+    """The row's fan, in which every scored token has one before it."""
+    stem = np.concatenate([start, branching.shared]) if len(branching.shared) else start
+    if len(stem):
+        return Fan(stem, branching.branches)
     if tokenizer.opener is None:
         raise RowError("no context: a candidate starts the text, and the model has no BOS or EOS")
-    return replace(
-        row,
-        paths=[np.concatenate([[tokenizer.opener], path], dtype=np.int32) for path in row.paths],
-        starts=[start + 1 for start in row.starts],
-    )
+    return Fan(np.array([tokenizer.opener], np.int32), branching.branches)

@@ -13,7 +13,7 @@ from prefixscore._errors import RowError
 from prefixscore._samples.instruction import InstructionSample
 from prefixscore.samples._tokenizer import as_tokenizer
 from prefixscore.tasks._instruction import InstructionSamplesTask
-from prefixscore.tasks._rows import READ_ERROR, read_rows
+from prefixscore.tasks._rows import readable_rows
 from prefixscore.tasks._task import Row
 
 
@@ -54,13 +54,11 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         self._samples: list[InstructionSample] = []
         self.errors: dict[int, str] = {}
         """Why each bad row was left out, by its number among all the rows, from 0."""
-        for number, row in enumerate(_rows(os.fspath(path), task)):
-            try:
-                if row[READ_ERROR]:
-                    raise RowError(row[READ_ERROR])
-                self._samples.append(task._sample(tokenizer, row))
-            except RowError as error:
-                self.errors[number] = str(error)
+        for number, sample in enumerate(task._samples(tokenizer, _rows(os.fspath(path), task))):
+            if isinstance(sample, RowError):
+                self.errors[number] = str(sample)
+            else:
+                self._samples.append(sample)
 
         if self.errors:
             number, first = next(iter(self.errors.items()))
@@ -80,8 +78,8 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         return {name: torch.from_numpy(ids) for name, ids in self._samples[index].padded().items()}
 
 
-def _rows(path: str, task: InstructionSamplesTask) -> Iterator[Row]:
+def _rows(path: str, task: InstructionSamplesTask) -> Iterator[Row | RowError]:
     inputs = scan_inputs(parse_location(path), task)
     for index in range(len(inputs.files)):
         for table in inputs.stream(index):
-            yield from read_rows(table, [*task._columns(), READ_ERROR])
+            yield from readable_rows(table, task._columns())

@@ -1,19 +1,20 @@
 """Audio-token rows: how their samples are drawn, and the task that writes those out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from prefixscore._errors import RowError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._samples.audio import AudioSample, draw_sample
 from prefixscore._samples.audio_row import OPTIONAL_FIELDS, parse_row
 from prefixscore._samples.audio_settings import AudioSettings, parse_settings
 from prefixscore._samples.markers import MarkedEncoder
-from prefixscore.tasks._task import Result, Row, Task
+from prefixscore.tasks._task import Row, Rows, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,15 +69,18 @@ class AudioSamplesTask(AudioTask):
     def _check(self, model: Model) -> None:
         _ = model.tokenizer
 
+    def _reads_logits(self, model: Model) -> bool:
+        return False
+
     def _load(self, model: Model) -> None:
         _encoder(model)
 
-    def _prepare(self, model: Model, row: Row) -> AudioSample:
-        return self._draw(model, row, self._parsed)
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[AudioSample | RowError]:
+        return each(lambda row: self._draw(model, row, self._parsed), rows)
 
-    def _run(self, model: Model, rows: Sequence[AudioSample]) -> list[Result]:
+    def _run(self, model: Model, rows: Sequence[AudioSample]) -> pa.Table:
         warnings = self._warnings(model)
-        return [
+        return self._tabulate(
             {
                 "input_ids": list(sample.input_ids),
                 "labels": list(sample.labels),
@@ -85,7 +89,7 @@ class AudioSamplesTask(AudioTask):
                 "warnings": warnings,
             }
             for sample in rows
-        ]
+        )
 
 
 def _encoder(model: Model) -> MarkedEncoder:

@@ -1,20 +1,21 @@
 """The audio-loss task: how well does an OmniVoice checkpoint restore masked audio tokens?"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._errors import RowError, UsageError
+from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._models.audio_config import read_audio_config
 from prefixscore._samples.audio import AudioSample
+from prefixscore._text.rule import check_vocabulary
 from prefixscore.tasks._audio import AudioTask
 from prefixscore.tasks._loss_summary import report_losses, tally_losses
-from prefixscore.tasks._task import Result, Row
+from prefixscore.tasks._task import Result, Row, Rows
 
 if TYPE_CHECKING:
     from prefixscore._models.audio import AudioModel
@@ -55,26 +56,26 @@ class AudioLossTask(AudioTask):
     def _load(self, model: Model) -> None:
         _audio_model(model)
 
-    def _prepare(self, model: Model, row: Row) -> AudioSample:
-        audio = _audio_model(model)
-        sample = self._draw(model, row, replace(self._parsed, **audio.config.fixed_settings))
-        if audio.context and sample.length > audio.context:
-            raise RowError(
-                f"too long: {sample.length} tokens, but the model's context is {audio.context}"
-            )
-        if (highest := sample.input_ids[0, ~sample.audio_mask].max(initial=0)) >= audio.vocabulary:
-            raise RowError(
-                f"unknown token: id {highest} is outside the model's vocabulary of "
-                f"{audio.vocabulary}"
-            )
-        return sample
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[AudioSample | RowError]:
+        settings = replace(self._parsed, **read_audio_config(model).fixed_settings)
 
-    def _run(self, model: Model, rows: Sequence[AudioSample]) -> list[Result | RowError]:
+        def sample_of(row: Row) -> AudioSample:
+            sample, context = self._draw(model, row, settings), model.limits.context
+            if context and sample.length > context:
+                raise RowError(
+                    f"too long: {sample.length} tokens, but the model's context is {context}"
+                )
+            check_vocabulary(sample.input_ids[0, ~sample.audio_mask].max(initial=0), model.limits)
+            return sample
+
+        return each(sample_of, rows)
+
+    def _run(self, model: Model, rows: Sequence[AudioSample]) -> pa.Table:
         audio, warnings = _audio_model(model), self._warnings(model)
-        return [
+        return self._tabulate(
             _as_row(sums, (sample.labels >= 0).sum(1), audio.config.weights, warnings)
             for sample, sums in zip(rows, audio.loss_sums(rows), strict=True)
-        ]
+        )
 
     def _tally(self, table: pa.Table) -> Counter[str]:
         losses = table[self.column_prefix + "loss"].drop_null().to_pylist()

@@ -3,24 +3,25 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._errors import RowError, UsageError
+from prefixscore._engine.paths import joint_cost
+from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._models.agentjev import built_in_head, check_backbone, hidden_state_engine
 from prefixscore._models.head_files import HeadFiles, read_head_folder
 from prefixscore._options import option
-from prefixscore.tasks._decide_paths import head_paths, zero_shot_prompts
+from prefixscore.tasks._decide_paths import head_fans, zero_shot_prompts
 from prefixscore.tasks._decide_quality import Quality, judge
 from prefixscore.tasks._decisions import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._questions import Answer, Question, parse_json, parse_questions, parse_state
 from prefixscore.tasks._rows import read_rows
-from prefixscore.tasks._task import Prepared, Result, Row, Task
+from prefixscore.tasks._task import Prepared, Row, Rows, Task
 
 _ANSWER = {
     "id": pa.string(),
@@ -120,13 +121,19 @@ class DecideTask(QuestionsTask[DecideRequest]):
             self._fitted_head.check_fitted_on(model.identity())
         self._head_for(model)
 
+    def _reads_logits(self, model: Model) -> bool:
+        return self._head_for(model) is None
+
     def _load(self, model: Model) -> None:
         hidden_state_engine(model)
         if head := self._head_for(model):
             loaded_head(model, head)
 
-    def _prepare(self, model: Model, row: Row) -> DecideRequest:
-        return self._encode(model, parse_state(row[self.state_column]), self._questions_of(row))
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[DecideRequest | RowError]:
+        def request(row: Row) -> DecideRequest:
+            return self._encode(model, parse_state(row[self.state_column]), self._questions_of(row))
+
+        return each(request, rows)
 
     def _request(self, model: Model, state: object, questions: object) -> DecideRequest:
         """Check and tokenise a state and its questions, for `decide_requests`."""
@@ -134,15 +141,18 @@ class DecideTask(QuestionsTask[DecideRequest]):
 
     def _encode(self, model: Model, state: str, questions: list[Question]) -> DecideRequest:
         if head := self._head_for(model):
-            return DecideRequest(questions, head_paths(model, state, questions), head)
+            return DecideRequest(questions, head_fans(model, state, questions), head)
         prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
-        return DecideRequest(questions, [prompt.row.paths for prompt in prompts], None, prompts)
+        return DecideRequest(questions, [prompt.row.fan for prompt in prompts], None, prompts)
 
-    def _run(self, model: Model, rows: Sequence[DecideRequest]) -> list[Result | RowError]:
-        return [
+    def _run(self, model: Model, rows: Sequence[DecideRequest]) -> pa.Table:
+        return self._tabulate(
             result if isinstance(result, RowError) else {"answers": list(map(_as_struct, result))}
             for result in decide_requests(model, rows)
-        ]
+        )
+
+    def _cost(self, rows: Sequence[DecideRequest]) -> int:
+        return joint_cost([fan for row in rows for fan in row.fans])
 
     def _tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()

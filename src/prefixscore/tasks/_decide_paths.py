@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from prefixscore._engine.paths import Tokens
-from prefixscore._errors import RowError
+from prefixscore._engine.paths import Fan
+from prefixscore._engine.ragged import Ragged
+from prefixscore._errors import RowError, each, or_raise
 from prefixscore._model import Model
-from prefixscore._models.agentjev import hidden_state_engine
 from prefixscore._text import rule
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks._questions import Question
+from prefixscore.tasks._ranking import ScoreRequest
 from prefixscore.tasks._score import ScoreTask
-from prefixscore.tasks._scores import ScoreRequest
 
 _STATE_MARK = "[STATE]"
 _MESSAGE, _REPLY = "prefixscore-message", "prefixscore-reply"
@@ -23,34 +23,31 @@ def zero_shot_prompts(
     model: Model, state: str, questions: Sequence[Question], *, list_options: bool
 ) -> list[ScoreRequest]:
     """For each question, a prompt whose candidates' probabilities are its distribution."""
-    context = model.engine.backbone.context
+    context = model.limits.context
     if context and len(state) > context:  # refuse it before it is copied for every candidate
         _check_length(len(model.tokenizer.encode([state])[0]), context, "the state has")
+    asked = each(lambda one: _prompt_and_replies(model, state, one, list_options), questions)
     requests = []
-    for question in questions:
+    for question, request in zip(questions, ScoreTask()._requests(model, asked), strict=True):
         with _naming(question):
-            prompt, replies = _prompt_and_replies(model, state, question, list_options)
-            requests.append(ScoreTask()._request(model, prompt, replies))
+            requests.append(or_raise(request))
     return requests
 
 
-def head_paths(model: Model, state: str, questions: Sequence[Question]) -> list[list[Tokens]]:
+def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[Fan]:
     """For each question, its candidates' paths in the form that AgentJev's heads are trained on."""
-    backbone = hidden_state_engine(model).backbone
     marked = state if state.startswith(_STATE_MARK) else f"{_STATE_MARK} {state}"
     [opening] = model.tokenizer.encode([marked])
-    paths = []
+    fans = []
     for question in questions:
         described = (f"\n[CANDIDATE] {text}" for text in question.descriptions)
         asked, *endings = model.tokenizer.encode([f"\n[QUESTION] {question.text}", *described])
+        fan = Fan(np.concatenate([opening, asked]), Ragged.of(endings))
         with _naming(question):
-            longest = len(opening) + len(asked) + max(map(len, endings))
-            _check_length(longest, backbone.context, "a path has")
-            rule.check_vocabulary(
-                rule.EncodedRow([opening, asked, *endings], []), backbone.vocabulary
-            )
-        paths.append([np.concatenate([opening, asked, ending]) for ending in endings])
-    return paths
+            _check_length(fan.longest, model.limits.context, "a path has")
+            rule.check_vocabulary(max(fan.stem.max(), fan.branches.highest), model.limits)
+        fans.append(fan)
+    return fans
 
 
 def _prompt_and_replies(

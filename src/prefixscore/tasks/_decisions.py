@@ -6,14 +6,15 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
-from prefixscore._engine.paths import Tokens
+from prefixscore._engine.paths import Fan
 from prefixscore._errors import RowError
 from prefixscore._model import Model
 from prefixscore._models.agentjev import hidden_state_engine
 from prefixscore._models.head_files import HeadFiles
 from prefixscore.tasks._questions import Answer, Question
-from prefixscore.tasks._scores import ScoreRequest, score_requests
+from prefixscore.tasks._ranking import NOT_FINITE, ScoreRequest, rank_requests
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from prefixscore._models.candidate_head import CandidateHead
 
 Distribution = list[float]
-NOT_FINITE = "non-finite score: the model gave NaN or infinity; try --dtype float32"
+_TOKENS_LIKE_A_STATE = 64  # what a path's final hidden state takes in memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,14 +30,15 @@ class DecideRequest:
     """One state's checked questions, with each question's token paths."""
 
     questions: list[Question]
-    paths: list[list[Tokens]]
+    fans: list[Fan]
     head: HeadFiles | None = None
     prompts: Sequence[ScoreRequest] = ()
     """Without a head: the same paths, as one scoring request a question."""
 
     @property
     def size(self) -> int:
-        return sum(len(path) for paths in self.paths for path in paths)
+        states = _TOKENS_LIKE_A_STATE if self.head else 0
+        return sum(fan.size + states * len(fan.branches) for fan in self.fans)
 
 
 def decide_requests(
@@ -56,17 +58,20 @@ def decide_requests(
 
 def zero_shot_distributions(model: Model, prompts: Sequence[ScoreRequest]) -> list[Distribution]:
     """A question that the model fails on gets NaN."""
+    if not prompts:
+        return []
+    scores = rank_requests(model, prompts)["scores"].combine_chunks()
+    shares = pa.ListArray.from_arrays(scores.offsets, scores.values.field("probability"))
     return [
-        [np.nan] if isinstance(scores, RowError) else [s.probability or 0.0 for s in scores]
-        for scores in (score_requests(model, prompts) if prompts else ())
+        row if sound else [np.nan]
+        for row, sound in zip(shares.to_pylist(), scores.is_valid().to_pylist(), strict=True)
     ]
 
 
 def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequence["Tensor"]:
     """For each question of each request: [candidates, hidden]."""
-    sets = [paths for request in requests for paths in request.paths]
-    vectors = hidden_state_engine(model).last_hidden([path for paths in sets for path in paths])
-    return vectors.split([len(paths) for paths in sets])
+    fans = [fan for request in requests for fan in request.fans]
+    return hidden_state_engine(model).last_hidden(fans).split([len(f.branches) for f in fans])
 
 
 def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":

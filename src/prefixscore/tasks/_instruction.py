@@ -1,12 +1,12 @@
 """Instruction rows: how their prompt is built, and the task that makes tensors of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 
-from prefixscore._errors import UsageError
+from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._samples.cells import as_text, is_absent
@@ -14,12 +14,12 @@ from prefixscore._samples.instruction import (
     InstructionSample,
     cut_to_length,
     default_prompt,
-    encode_response,
+    encode_responses,
 )
-from prefixscore._text.rule import EncodedRow
+from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
 from prefixscore._text.tokenizer import Tokenizer
-from prefixscore.tasks._task import Prepared, Result, Row, Task
+from prefixscore.tasks._task import Prepared, Row, Rows, Task
 
 _INPUT = "input"
 
@@ -65,18 +65,21 @@ class InstructionTask(Task[Prepared]):
         if self.append_eos and tokenizer.hf.eos_token_id is None:
             raise UsageError(f"--append-eos needs an EOS token, and {name} has none")
 
-    def _encode(self, tokenizer: Tokenizer, row: Row) -> EncodedRow:
-        prompt, warnings = self._prompt(row)
-        if self.chat:
-            prompt = tokenizer.chat_prompt(prompt)
-        encoded = self._encode_after(tokenizer, str(prompt), row)
-        return replace(encoded, warnings=tuple(warnings))
+    def _encode(
+        self, tokenizer: Tokenizer, rows: Rows, *, with_prompt: bool = True
+    ) -> Iterator[EncodedRow | RowError]:
+        def texts(row: Row) -> TextRow:
+            prompt, warnings = self._prompt(row) if with_prompt else ("", [])
+            if self.chat and with_prompt:
+                prompt = tokenizer.chat_prompt(prompt)
+            return TextRow(str(prompt), (self._response(row),), tuple(warnings))
 
-    def _encode_after(self, tokenizer: Tokenizer, prompt: str, row: Row) -> EncodedRow:
+        return encode_responses(tokenizer, each(texts, rows), append_eos=self.append_eos)
+
+    def _response(self, row: Row) -> str:
         cells = [row[name] for name in self._response_columns if row.get(name) is not None]
         cell = next((cell for cell in cells if not is_absent(cell)), cells[0] if cells else None)
-        response = as_text(cell, "response")
-        return encode_response(tokenizer, prompt, response, append_eos=self.append_eos)
+        return as_text(cell, "response")
 
     def _prompt(self, row: Row) -> tuple[str | list[object], list[str]]:
         """The prompt before any chat template, and the row's warnings."""
@@ -115,14 +118,18 @@ class InstructionSamplesTask(InstructionTask[InstructionSample]):
     def _check(self, model: Model) -> None:
         self._check_tokenizer(model.tokenizer)
 
+    def _reads_logits(self, model: Model) -> bool:
+        return False
+
     def _load(self, model: Model) -> None:
         _ = model.tokenizer
 
-    def _prepare(self, model: Model, row: Row) -> InstructionSample:
-        return self._sample(model.tokenizer, row)
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[InstructionSample | RowError]:
+        return self._samples(model.tokenizer, rows)
 
-    def _sample(self, tokenizer: Tokenizer, row: Row) -> InstructionSample:
-        return cut_to_length(tokenizer, self._encode(tokenizer, row), self.max_length)
+    def _samples(self, tokenizer: Tokenizer, rows: Rows) -> Iterator[InstructionSample | RowError]:
+        encoded = self._encode(tokenizer, rows)
+        return each(lambda row: cut_to_length(tokenizer, row, self.max_length), encoded)
 
-    def _run(self, model: Model, rows: Sequence[InstructionSample]) -> list[Result]:
-        return [{**sample.padded(), "warnings": sample.warnings} for sample in rows]
+    def _run(self, model: Model, rows: Sequence[InstructionSample]) -> pa.Table:
+        return self._tabulate({**sample.padded(), "warnings": sample.warnings} for sample in rows)

@@ -1,32 +1,34 @@
 """The loss task: how surprising is each response, given its instruction?"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import tee
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Path, PathScores
-from prefixscore._errors import RowError
+from prefixscore._engine.paths import Fan, joint_cost
+from prefixscore._errors import RowError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._text import rule
+from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._instruction import InstructionTask
 from prefixscore.tasks._loss_summary import report_losses, tally_losses
-from prefixscore.tasks._task import Result, Row
+from prefixscore.tasks._task import Result, Rows
 
 
 @dataclass(frozen=True, slots=True)
 class LossRequest:
-    paths: list[Path]
+    fans: list[Fan]
     """The response after its prompt and, for the IFD, by itself."""
     warnings: tuple[str, ...]
 
     @property
     def size(self) -> int:
-        return sum(len(path.tokens) for path in self.paths)
+        return sum(fan.size for fan in self.fans)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,20 +53,26 @@ class LossTask(InstructionTask[LossRequest]):
     def _load(self, model: Model) -> None:
         _ = model.engine
 
-    def _prepare(self, model: Model, row: Row) -> LossRequest:
-        tokenizer, backbone = model.tokenizer, model.engine.backbone
-        forms = [self._encode(tokenizer, row)]
-        if self.ifd:
-            forms.append(self._encode_after(tokenizer, "", row))
-        truncate = self.truncate is not None
-        forms = [rule.fit_context(tokenizer, f, backbone.context, truncate=truncate) for f in forms]
-        for form in forms:
-            rule.check_vocabulary(form, backbone.vocabulary)
-        return LossRequest([Path(f.paths[0], f.starts[0]) for f in forms], forms[0].warnings)
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[LossRequest | RowError]:
+        tokenizer, cut = model.tokenizer, self.truncate is not None
 
-    def _run(self, model: Model, rows: Sequence[LossRequest]) -> list[Result | RowError]:
-        scores = iter(model.engine.log_probs([path for row in rows for path in row.paths]))
-        return [_as_row([next(scores) for _ in row.paths], row.warnings) for row in rows]
+        def request(forms: tuple[EncodedRow | RowError, ...]) -> LossRequest:
+            fitted = [rule.fit_model(tokenizer, or_raise(f), model.limits, cut=cut) for f in forms]
+            return LossRequest([form.fan for form in fitted], fitted[0].warnings)
+
+        streams = [
+            self._encode(tokenizer, copy, with_prompt=number == 0)
+            for number, copy in enumerate(tee(rows, 2 if self.ifd else 1))
+        ]
+        return each(request, zip(*streams, strict=True))
+
+    def _run(self, model: Model, rows: Sequence[LossRequest]) -> pa.Table:
+        scores = model.engine.score([fan for row in rows for fan in row.fans])
+        losses = np.abs(scores.totals() / scores.lengths).reshape(len(rows), -1)
+        return self._tabulate(map(_as_row, rows, losses.tolist()))
+
+    def _cost(self, rows: Sequence[LossRequest]) -> int:
+        return joint_cost([fan for row in rows for fan in row.fans])
 
     def _tally(self, table: pa.Table) -> Counter[str]:
         columns = (table[self.column_prefix + name] for name in ("loss", "num_tokens"))
@@ -74,8 +82,7 @@ class LossTask(InstructionTask[LossRequest]):
         return report_losses(totals, "response tokens")
 
 
-def _as_row(scores: list[PathScores], warnings: tuple[str, ...]) -> Result | RowError:
-    losses = [abs(float(path.log_probs.mean())) for path in scores]
+def _as_row(row: LossRequest, losses: list[float]) -> Result | RowError:
     if not np.isfinite(losses).all():
         return RowError("non-finite loss: the model gave NaN or infinity; try --dtype float32")
     with np.errstate(over="ignore"):
@@ -83,4 +90,4 @@ def _as_row(scores: list[PathScores], warnings: tuple[str, ...]) -> Result | Row
     if len(losses) > 1:
         result["unconditional_loss"] = losses[1]
         result["ifd"] = losses[0] / losses[1] if losses[1] else None
-    return result | {"num_tokens": len(scores[0].log_probs), "warnings": warnings}
+    return result | {"num_tokens": row.fans[0].branches.longest, "warnings": row.warnings}

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ JSON_TEXT = {b"prefixscore.encoding": b"json"}
 READ_ERROR = "__prefixscore_read_error__"
 """A column in which a reader says why it could not read a row."""
 
+_ROWS_AT_ONCE = 256
 _ITEM = re.compile(r"""(?:('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(-?\d+(?:\.\d+)?))(?:\s*,|\s|$)""")
 
 
@@ -27,6 +28,13 @@ def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
             for row, value in zip(rows, _values(table.field(name), table[name]), strict=True):
                 row[name] = value
     return rows
+
+
+def readable_rows(table: pa.Table, names: list[str]) -> Iterator[dict[str, Any] | RowError]:
+    """The same, a few at a time, with its error in place of a row that a reader has marked."""
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        for row in read_rows(table.slice(start, _ROWS_AT_ONCE), [*names, READ_ERROR]):
+            yield RowError(row[READ_ERROR]) if row.get(READ_ERROR) else row
 
 
 def parse_list(text: str) -> list[Any]:

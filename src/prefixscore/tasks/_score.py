@@ -2,33 +2,26 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Tokens
-from prefixscore._errors import RowError, UsageError
+from prefixscore._engine.paths import joint_cost
+from prefixscore._engine.ragged import Tokens
+from prefixscore._errors import RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._text import rule
+from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
+from prefixscore.tasks._ranking import Normalize, ScoreRequest, rank_requests, score_type
 from prefixscore.tasks._rows import parse_list, read_rows
-from prefixscore.tasks._scores import Normalize, ScoreRequest, Scores, score_requests
-from prefixscore.tasks._task import Result, Row, Task
-
-_TOKEN = pa.struct({"token": pa.string(), "token_id": pa.int32(), "log_prob": pa.float64()})
-_SCORE = {
-    "log_prob": pa.float64(),
-    "length_normalized_log_prob": pa.float64(),
-    "num_tokens": pa.int32(),
-    "probability": pa.float64(),
-    "is_greedy": pa.bool_(),
-}
+from prefixscore.tasks._task import Row, Rows, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +66,8 @@ class ScoreTask(Task[ScoreRequest]):
         return [(name,) for name in names]
 
     def _result_fields(self) -> list[pa.Field]:
-        score = _SCORE | ({"tokens": pa.list_(_TOKEN)} if self.token_logprobs else {})
-        return [pa.field("scores", pa.list_(pa.struct(score))), pa.field("best", pa.int32())]
+        scores = pa.list_(score_type(tokens=self.token_logprobs))
+        return [pa.field("scores", scores), pa.field("best", pa.int32())]
 
     def _settings(self) -> dict[str, Any]:
         settings = super()._settings()
@@ -89,36 +82,39 @@ class ScoreTask(Task[ScoreRequest]):
     def _load(self, model: Model) -> None:
         _ = model.engine
 
-    def _prepare(self, model: Model, row: Row) -> ScoreRequest:
-        prompt = self._template.render(row) if self._template else row[self.prompt_column]
-        return self._request(model, prompt, self._candidates_of(row))
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[ScoreRequest | RowError]:
+        return self._requests(model, each(self._cells, rows))
 
     def _request(self, model: Model, prompt: Any, candidates: Any) -> ScoreRequest:
-        """Check and tokenise a prompt and its candidates, given as text or as token ids."""
-        if prompt is None:
-            raise RowError("null prompt")
-        prompt, candidates = _as_python(prompt), _as_list(candidates)
-        tokenizer, backbone = model.tokenizer, model.engine.backbone
-        if self.chat:
-            prompt = tokenizer.chat_prompt(prompt)
-        characters = []
-        if isinstance(prompt, str):
-            texts = [
-                self._affixed(_as_text(value, index)) for index, value in enumerate(candidates)
-            ]
-            characters = list(map(len, texts))
-            encoded = rule.encode_text(tokenizer, prompt, texts)
-        else:
-            encoded = rule.join_ids(tokenizer, *self._token_ids(prompt, candidates))
-        encoded = rule.fit_context(
-            tokenizer, encoded, backbone.context, truncate=self.truncate is not None
-        )
-        rule.check_vocabulary(encoded, backbone.vocabulary)
-        return ScoreRequest(encoded, self.token_logprobs, self.top_k, self.normalize, characters)
+        return or_raise(next(self._requests(model, [(prompt, candidates)])))
 
-    def _run(self, model: Model, rows: Sequence[ScoreRequest]) -> list[Result | RowError]:
-        results = score_requests(model, rows)
-        return [result if isinstance(result, RowError) else _as_row(result) for result in results]
+    def _requests(
+        self, model: Model, asked: Iterable[tuple[Any, Any] | RowError]
+    ) -> Iterator[ScoreRequest | RowError]:
+        """Check and tokenise prompts and their candidates, given as text or as token ids."""
+        tokenizer, affixed = model.tokenizer, lru_cache(64)(self._all_affixed)
+
+        def checked(pair: tuple[Any, Any]) -> TextRow | EncodedRow:
+            if pair[0] is None:
+                raise RowError("null prompt")
+            prompt, candidates = _as_python(pair[0]), _as_list(pair[1])
+            if self.chat:
+                prompt = tokenizer.chat_prompt(prompt)
+            if isinstance(prompt, str):
+                return TextRow(prompt, affixed(_as_texts(candidates)))
+            return rule.join_ids(tokenizer, *self._token_ids(prompt, candidates))
+
+        def request(row: EncodedRow) -> ScoreRequest:
+            row = rule.fit_model(tokenizer, row, model.limits, cut=self.truncate is not None)
+            return ScoreRequest(row, self.token_logprobs, self.top_k, self.normalize)
+
+        return each(request, rule.encode_rows(tokenizer, each(checked, asked)))
+
+    def _run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
+        return rank_requests(model, rows)
+
+    def _cost(self, rows: Sequence[ScoreRequest]) -> int:
+        return joint_cost([request.row.fan for request in rows])
 
     def _tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
@@ -145,6 +141,10 @@ class ScoreTask(Task[ScoreRequest]):
             lines.append(("Not judged", f"{unusable:,} where {why}"))
         return lines
 
+    def _cells(self, row: Row) -> tuple[Any, Any]:
+        prompt = self._template.render(row) if self._template else row[self.prompt_column]
+        return prompt, self._candidates_of(row)
+
     def _candidates_of(self, row: Row) -> Any:
         if self.candidates is not None:
             return self.candidates
@@ -153,8 +153,10 @@ class ScoreTask(Task[ScoreRequest]):
             return parse_list(cell) if cell.strip() else None
         return cell
 
-    def _affixed(self, candidate: object) -> str:
-        return f"{self.candidate_prefix}{candidate}{self.candidate_suffix}"
+    def _all_affixed(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        if not (self.candidate_prefix or self.candidate_suffix):
+            return texts
+        return tuple(f"{self.candidate_prefix}{text}{self.candidate_suffix}" for text in texts)
 
     def _token_ids(self, prompt: Any, candidates: list[Any]) -> tuple[Tokens, list[Tokens]]:
         ids = _as_ids(
@@ -169,10 +171,11 @@ class ScoreTask(Task[ScoreRequest]):
         if not isinstance(gold, str):
             is_number = isinstance(gold, int | float) and not isinstance(gold, bool)
             return int(gold) if is_number and gold in range(len(candidates)) else None  # type: ignore[call-overload]
-        texts = list(map(str, candidates))
-        for forms in (texts, list(map(self._affixed, texts))):
-            if gold in forms:
-                return forms.index(gold)
+        texts = tuple(map(str, candidates))
+        if gold in texts:
+            return texts.index(gold)
+        if gold in (affixed := self._all_affixed(texts)):
+            return affixed.index(gold)
         digits = gold.strip().removesuffix(".0")
         if digits.isdecimal() and len(digits) < 10 and int(digits) < len(texts):
             return int(digits)
@@ -197,26 +200,21 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _as_text(candidate: object, index: int) -> str:
-    if isinstance(candidate, str) or _is_integer(candidate):
-        return str(candidate)
-    kind = "null" if candidate is None else f"a {type(candidate).__name__}"
-    raise RowError(f"bad candidates: candidate {index} is {kind}, not text")
+def _as_texts(candidates: list[Any]) -> tuple[str, ...]:
+    if set(map(type, candidates)) != {str}:
+        for index, candidate in enumerate(candidates):
+            if not (isinstance(candidate, str) or _is_integer(candidate)):
+                kind = "null" if candidate is None else f"a {type(candidate).__name__}"
+                raise RowError(f"bad candidates: candidate {index} is {kind}, not text")
+        return tuple(map(str, candidates))
+    return tuple(candidates)
 
 
 def _as_ids(value: Any, complaint: str) -> Tokens:
-    if not isinstance(value, list | tuple) or not all(map(_is_integer, value)):
+    if not isinstance(value, list | tuple):
+        raise RowError(complaint)
+    if set(map(type, value)) != {int} and not all(map(_is_integer, value)):
         raise RowError(complaint)
     if value and not 0 <= min(value) <= max(value) < 2**31:
         raise RowError(f"unknown token: ids run from {min(value)} to {max(value)}")
     return np.array(value, np.int32)
-
-
-def _as_row(scores: Scores) -> Result:
-    structs = []
-    for score in scores:
-        struct = {name: getattr(score, name) for name in _SCORE}
-        if score.tokens is not None:
-            struct["tokens"] = [(t.token, t.token_id, t.log_prob) for t in score.tokens]
-        structs.append(struct)
-    return {"scores": structs, "best": scores.best, "warnings": scores.warnings}

@@ -1,60 +1,92 @@
 """Running a task over a table, so that a bad row touches no other."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from prefixscore._errors import RowError
 from prefixscore._model import Model
-from prefixscore.tasks._rows import READ_ERROR, read_rows
-from prefixscore.tasks._task import Result, Task
+from prefixscore.tasks._rows import READ_ERROR, readable_rows
+from prefixscore.tasks._task import Task
 
-_TOKENS_PER_CALL = 1 << 22  # 16 MiB of paths
+_TOKENS_PER_CALL = 1 << 19
+_CALLS_AT_ONCE, _CALLS_AHEAD = 2, 3
+
+Calls = Iterator[Callable[[], pa.Table]]
+"""Each step tokenises a batch, and gives the function that runs it."""
 
 
-def run_table(task: Task[Any], model: Model, table: pa.Table) -> pa.Table:
-    task._check_columns(table.column_names, "the table")
-    outcomes: dict[int, Result | RowError] = {}
-    batches = _prepared_batches(task, model, table, outcomes)
-    # The next batch is tokenised while the model runs this one.
+def in_turn(calls: Calls) -> list[pa.Table]:
+    """For a CPU. The model runs in this thread, where Ctrl-C can stop it."""
+    results = []
     with ThreadPoolExecutor(1) as pool:
-        upcoming = pool.submit(next, batches, None)
-        while batch := upcoming.result():
-            upcoming = pool.submit(next, batches, None)
-            outcomes.update(zip(batch, task._run(model, list(batch.values())), strict=True))
+        call = next(calls, None)
+        while call:
+            upcoming = pool.submit(lambda: next(calls, None))
+            results.append(call())
+            call = upcoming.result()
+    return results
 
-    rows = [_as_columns(outcomes[index]) for index in range(len(table))]
+
+class Overlapped:
+    """For a GPU. While it computes one batch, the next is planned and a third is tokenised.
+
+    Tables take turns to hand in their batches, so that they finish one after another: the device
+    works on the next while one is stored.
+    """
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_CALLS_AT_ONCE, "prefixscore-batch")
+        self._handing_in = threading.Lock()
+
+    def __call__(self, calls: Calls) -> list[pa.Table]:
+        started: list[Future[pa.Table]] = []
+        try:
+            with self._handing_in:
+                for call in calls:
+                    started.append(self._pool.submit(call))
+                    if len(started) > _CALLS_AHEAD:
+                        started[-1 - _CALLS_AHEAD].result()
+            return [future.result() for future in started]
+        finally:
+            wait([future for future in started if not future.cancel()])
+
+
+def run_table(
+    task: Task[Any],
+    model: Model,
+    table: pa.Table,
+    schedule: Callable[[Calls], list[pa.Table]] = in_turn,
+) -> pa.Table:
+    task._check_columns(table.column_names, "the table")
+    failures: dict[int, RowError] = {}
+    results = schedule(_calls(task, model, table, failures))
+    added = pa.concat_tables([*results, task._tabulate(failures.values())])
+    if failures:
+        good = np.delete(np.arange(len(table)), list(failures))
+        added = added.take(np.argsort([*good, *failures]))
     if READ_ERROR in table.column_names:
         table = table.drop_columns(READ_ERROR)
-    for field in task._added_schema():
-        name = field.name.removeprefix(task.column_prefix)
-        table = table.append_column(field, pa.array([row.get(name) for row in rows], field.type))
+    for field, column in zip(task._added_schema(), added.columns, strict=True):
+        table = table.append_column(field, column)
     return table
 
 
-def _prepared_batches(
-    task: Task[Any], model: Model, table: pa.Table, failures: dict[int, Result | RowError]
-) -> Iterator[dict[int, Any]]:
-    batch: dict[int, Any] = {}
-    size = 0
-    for index, row in enumerate(read_rows(table, [*task._columns(), READ_ERROR])):
-        try:
-            if row.get(READ_ERROR):
-                raise RowError(row[READ_ERROR])
-            batch[index] = task._prepare(model, row)
-        except RowError as error:
-            failures[index] = error
+def _calls(task: Task[Any], model: Model, table: pa.Table, failures: dict[int, RowError]) -> Calls:
+    batch, size = [], 0
+    for index, row in enumerate(task._prepare(model, readable_rows(table, task._columns()))):
+        if isinstance(row, RowError):
+            failures[index] = row
             continue
-        size += batch[index].size
+        batch.append(row)
+        size += row.size
         if size >= _TOKENS_PER_CALL:
-            yield batch
-            batch, size = {}, 0
-    yield batch
-
-
-def _as_columns(outcome: Result | RowError) -> Result:
-    return {"warnings": []} | (
-        {"error": str(outcome)} if isinstance(outcome, RowError) else outcome
-    )
+            yield partial(task._run, model, batch)
+            batch, size = [], 0
+    if batch:
+        yield partial(task._run, model, batch)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -13,6 +13,8 @@ from prefixscore._model import Model
 from prefixscore._options import check_options, option
 
 Row = Mapping[str, Any]
+Rows = Iterable[Row | RowError]
+"""A row that could not be read stands as its error."""
 Result = dict[str, Any]
 """A value for each of the task's result fields, and optionally `warnings`."""
 
@@ -31,6 +33,8 @@ class Task(ABC, Generic[Prepared]):
     """A task's fields are public. Its methods are for `Scorer` and the pipeline alone."""
 
     _name: ClassVar[str]
+    _most_rows: ClassVar[int] = 1 << 16
+    """In a part that is sized by its tokens."""
 
     column_prefix: str = option("", help="Put this before the name of every added column.")
 
@@ -56,11 +60,19 @@ class Task(ABC, Generic[Prepared]):
         """Load what `_run` needs, so that a failure shows at the start."""
 
     @abstractmethod
-    def _prepare(self, model: Model, row: Row) -> Prepared:
-        """Check and tokenise one row, or raise `RowError`."""
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[Prepared | RowError]:
+        """Check and tokenise the rows, in order. This also works before `_load`."""
 
     @abstractmethod
-    def _run(self, model: Model, rows: Sequence[Prepared]) -> Sequence[Result | RowError]: ...
+    def _run(self, model: Model, rows: Sequence[Prepared]) -> pa.Table:
+        """The result fields, `warnings` and `error`, with a row for each of `rows`."""
+
+    def _cost(self, rows: Sequence[Prepared]) -> int:
+        """About how many tokens the model computes for these rows together."""
+        return sum(row.size for row in rows)
+
+    def _reads_logits(self, model: Model) -> bool:
+        return True
 
     def _settings(self) -> dict[str, Any]:
         """The options that decide the results, as JSON values. A resume must repeat them."""
@@ -78,10 +90,17 @@ class Task(ABC, Generic[Prepared]):
         required = [name for names in self._required_columns() for name in names]
         return list(dict.fromkeys([*required, *self._optional_columns()]))
 
-    def _added_schema(self) -> pa.Schema:
+    def _result_schema(self) -> pa.Schema:
         always = [pa.field("warnings", pa.list_(pa.string())), pa.field("error", pa.string())]
-        fields = [*self._result_fields(), *always]
-        return pa.schema(field.with_name(self.column_prefix + field.name) for field in fields)
+        return pa.schema([*self._result_fields(), *always])
+
+    def _added_schema(self) -> pa.Schema:
+        return pa.schema(f.with_name(self.column_prefix + f.name) for f in self._result_schema())
+
+    def _tabulate(self, outcomes: Iterable[Result | RowError]) -> pa.Table:
+        """What `_run` gives, from a value for each row."""
+        rows = [{"error": str(row)} if isinstance(row, RowError) else row for row in outcomes]
+        return pa.Table.from_pylist([{"warnings": []} | row for row in rows], self._result_schema())
 
     def _check_columns(self, names: Collection[str], where: str) -> None:
         for choices in self._required_columns():

@@ -13,6 +13,7 @@ import typer
 
 from prefixscore._cli.display import print_lines
 from prefixscore._cli.flags import with_flags
+from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
 from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeOptions
 from prefixscore._model import Model, ModelOptions
@@ -54,7 +55,8 @@ def serve(
         print(f"Anyone who can reach {host} may call: set {API_KEY_VARIABLE}.", file=sys.stderr)
 
     print(f"Starting Ray and loading {models[0].model}", file=sys.stderr)
-    with suppress(KeyboardInterrupt), connected(metrics_port=metrics_port) as private:
+    rehearsed = rehearsed_gpus(models[0].device, options.gpus_per_actor)
+    with suppress(KeyboardInterrupt), connected(metrics_port, rehearsed) as private:
         from prefixscore._cluster.serving import serving
 
         if metrics_port and not private:

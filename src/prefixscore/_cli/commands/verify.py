@@ -4,7 +4,7 @@ import typer
 
 from prefixscore._batch.verify import verify_model
 from prefixscore._cli.commands.score import CandidatesFile, completed
-from prefixscore._cli.display import print_lines
+from prefixscore._cli.display import method_lines, print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError
 from prefixscore._model import ModelOptions
@@ -28,7 +28,7 @@ def verify(
     found = verify_model(model, completed(task, candidates_file), source, rows)
     skipped = f"; {found.skipped} bad rows left out" if found.skipped else ""
     lines = [
-        ("Mode", f"{found.mode}: {found.reason}"),
+        *method_lines(found.method),
         ("Compared", f"{found.candidates} candidates in {found.rows} rows{skipped}"),
         (
             "Difference",
@@ -38,7 +38,7 @@ def verify(
         ("Speed-up", f"{found.speed_up:.1f} times the plain mode"),
     ]
     if found.plain_drift is not None:
-        lines.insert(3, ("Plain drift", f"{found.plain_drift:.2g} nats at most, without sharing"))
+        lines.insert(-2, ("Plain drift", f"{found.plain_drift:.2g} nats at most, without sharing"))
     print_lines(lines)
     if found.beyond:
         raise RunError(f"{found.beyond} candidates are beyond the tolerance for {found.dtype}")

@@ -1,0 +1,35 @@
+"""What a pool's actor and a Serve replica both do before they load a model."""
+
+import os
+from dataclasses import replace
+
+import ray
+
+from prefixscore._errors import UsageError
+from prefixscore._model import ModelOptions, quiet_libraries
+
+
+def settle(model: ModelOptions) -> ModelOptions:
+    """Keep to the CPUs and the share of a GPU that Ray gave us. Gives the options to load with."""
+    import torch
+
+    quiet_libraries()
+    resources = ray.get_runtime_context().get_assigned_resources()
+    threads, gpus = max(1, int(resources.get("CPU", 1))), resources.get("GPU", 0)
+    torch.set_num_threads(threads)  # an inherited OMP_NUM_THREADS=1 would win otherwise
+    os.environ["RAYON_NUM_THREADS"] = str(threads)  # the tokenizer's
+    if not gpus or model.device == "cpu":
+        return model
+    if not torch.cuda.is_available():
+        cause = (
+            f"its driver is missing, or too old for CUDA {torch.version.cuda}"
+            if torch.version.cuda
+            else f"its torch, {torch.__version__}, is built without CUDA"
+        )
+        raise UsageError(
+            f"Ray gave an actor a GPU, but the node {ray.util.get_node_ip_address()} finds no "
+            f"CUDA device: {cause}. To compute on the CPU, pass --device cpu"
+        )
+    if gpus < 1:  # Ray only counts shares; each actor would size itself for the whole GPU
+        torch.cuda.set_per_process_memory_fraction(float(gpus))
+    return replace(model, device="cuda") if model.device == "auto" else model

@@ -1,0 +1,63 @@
+"""How close to float32 a result must be, and how close half precision comes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.paths import Fan, Stats
+from prefixscore._engine.plain import PlainMode
+from prefixscore._engine.ragged import Tokens
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+def float32_tolerance(log_prob: Any) -> Any:
+    return 1e-3 + 1e-4 * np.abs(log_prob)
+
+
+def half_tolerance(plain_drift: Any, tokens: Any) -> Any:
+    return 3 * plain_drift + 0.01 * tokens
+
+
+@torch.inference_mode()
+def token_drift(backbone: Backbone, sample: Tokens, *, weights_rounded: bool) -> float:
+    """Nine in ten of the sample's log-probabilities are this close to float32's."""
+    sample = sample[sample < backbone.vocabulary][: backbone.context]
+    if backbone.dtype not in HALF or backbone.head is None or len(sample) < 2:
+        return 0.0
+    plain, fans = PlainMode(backbone, Stats()), [Fan.of_path(sample, 1)]
+    with InFloat32(backbone.device if weights_rounded else None):
+        exact = plain.score(fans).log_probs
+    return float(np.quantile(np.abs(plain.score(fans).log_probs - exact), 0.9))
+
+
+class InFloat32(TorchFunctionMode):
+    """Widens each operation's inputs as it runs, since a float32 copy of the model may not fit.
+
+    Digits that the weights lost when they were loaded cannot be brought back. Given their device,
+    noise of that size stands in for those digits.
+    """
+
+    def __init__(self, rounded_on: torch.device | None = None) -> None:
+        super().__init__()
+        self._noise = rounded_on and torch.Generator(rounded_on).manual_seed(0)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map(self._widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _widen(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.dtype in HALF):
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+        if not (self._noise and isinstance(value, torch.nn.Parameter)):
+            return value.float()
+        lost = 0.37 * torch.finfo(value.dtype).eps  # half a last digit, as a share of the value
+        wide = torch.empty_like(value, dtype=torch.float32)
+        return wide.uniform_(1 - lost, 1 + lost, generator=self._noise).mul_(value)

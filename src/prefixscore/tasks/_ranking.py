@@ -1,0 +1,177 @@
+"""From the engine's numbers to the columns of many rows at once, with no loop over candidates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts
+from prefixscore._engine.ragged import Flags, Indices, Ragged, offsets_of, spans
+from prefixscore._model import Model
+from prefixscore._text.rule import NO_START, EncodedRow
+
+Normalize = Literal["token", "char"]
+
+NOT_FINITE = "non-finite score: the model gave NaN or infinity; try --dtype float32"
+_STARTS_DIFFER = (
+    "starts differ: a token spans the end of the prompt, so probability and best "
+    "compare totals from the earliest start"
+)
+_TOKEN = pa.struct({"token": pa.string(), "token_id": pa.int32(), "log_prob": pa.float64()})
+_SCORE = {
+    "log_prob": pa.float64(),
+    "length_normalized_log_prob": pa.float64(),
+    "num_tokens": pa.int32(),
+    "probability": pa.float64(),
+    "is_greedy": pa.bool_(),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreRequest:
+    """An encoded row with its own options, so that unlike requests can share one forest."""
+
+    row: EncodedRow
+    token_logprobs: bool = False
+    top_k: int | None = None
+    normalize: Normalize | None = None
+
+    @property
+    def size(self) -> int:
+        return self.row.fan.size
+
+
+def score_type(*, tokens: bool) -> pa.StructType:
+    return pa.struct(_SCORE | ({"tokens": pa.list_(_TOKEN)} if tokens else {}))
+
+
+def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
+    """Score the requests together. Gives each one's `scores`, `best`, `warnings` and `error`."""
+    engine, drift = model.engine, model.drift
+    found = engine.score([_entry(request, drift) for request in requests])
+    with np.errstate(all="ignore"):  # a row with a non-finite total gets an error
+        ranking = _Ranking(requests, found)
+        structs = _structs(model, requests, ranking)
+    failed = ranking.failed
+    scores = pa.ListArray.from_arrays(
+        offsets_of(ranking.candidate_counts), structs, mask=pa.array(failed)
+    )
+
+    warnings = [request.row.warnings for request in requests]
+    for row in np.unique(ranking.row[ranking.starts > 0]):
+        warnings[row] += (_STARTS_DIFFER,)
+    dtype = str(model.dtype).removeprefix("torch.")
+    for row, gap, doubt in ranking.close_calls(drift):
+        warnings[row] += (
+            f"two best closer than {dtype}'s drift: they are {gap:.2g} apart and the drift is "
+            f"about {doubt:.2g}, so float32 may pick the other",
+        )
+    for row in np.flatnonzero(failed):
+        warnings[row] = ()
+    return pa.table(
+        {
+            "scores": scores,
+            "best": pa.array(ranking.best, pa.int32(), mask=failed),
+            "warnings": pa.array(warnings, pa.list_(pa.string())),
+            "error": pa.array([NOT_FINITE if bad else None for bad in failed], pa.string()),
+        }
+    )
+
+
+def _entry(request: ScoreRequest, drift: float) -> Fan | Contest:
+    fan = request.row.fan
+    if not request.top_k or request.top_k >= len(fan.branches):
+        return fan
+    return Contest(fan, request.top_k, drift * (2 * fan.branches.longest) ** 0.5)
+
+
+class _Ranking:
+    """Unless named otherwise, an array has a value for each branch of all the requests."""
+
+    def __init__(self, requests: Sequence[ScoreRequest], found: BranchScores) -> None:
+        self.found, rows = found, [request.row for request in requests]
+        self.candidate_counts = np.array([len(row.starts) for row in rows])
+        starts = np.concatenate([row.starts for row in rows])
+        self.has_tokens: Flags = starts != NO_START
+        """For each candidate."""
+        self.starts: Indices = starts[self.has_tokens]
+        self._counts = branch_counts([row.fan for row in rows])
+        self._firsts = offsets_of(self._counts)[:-1]
+        self.row = np.repeat(np.arange(len(rows)), self._counts)
+
+        self._divisors = self._divisors_of(requests)
+        totals = found.totals() / self._divisors
+        self.failed = ~np.logical_and.reduceat(np.isfinite(totals), self._firsts)
+        """For each request."""
+        self._totals = np.where(found.finished, totals, -np.inf)
+        self._order = np.lexsort((-self._totals, self.row))  # stable, so a tie goes to the first
+        place = np.empty_like(self._order)
+        place[self._order] = np.arange(len(place)) - self._firsts[self.row]
+        keep = [min(request.top_k or len(place), len(place)) for request in requests]
+        self.kept = place < np.repeat(keep, self._counts)
+
+        winners = self._order[self._firsts]
+        weights = np.where(self.kept, np.exp(self._totals - self._totals[winners][self.row]), 0)
+        self.probability = weights / np.add.reduceat(weights, self._firsts)[self.row]
+        self.best = (
+            np.flatnonzero(self.has_tokens)[winners] - offsets_of(self.candidate_counts)[:-1]
+        )
+        """For each request."""
+
+    def close_calls(self, drift: float) -> list[tuple[int, float, float]]:
+        """Each row whose two best are within their drift of each other, with those two figures."""
+        rows = np.flatnonzero((self._counts > 1) & ~self.failed)
+        first, second = (self._order[self._firsts[rows] + place] for place in (0, 1))
+        gaps = self._totals[first] - self._totals[second]
+        variances = self.found.lengths / self._divisors**2  # tokens err independently
+        doubts = drift * np.sqrt(variances[first] + variances[second])
+        close = gaps < doubts
+        return list(zip(rows[close], gaps[close], doubts[close], strict=True))
+
+    def by_candidate(self, values: np.ndarray) -> np.ndarray:
+        """With zeros for the candidates that have no tokens."""
+        spread = np.zeros(len(self.has_tokens), values.dtype)
+        spread[self.has_tokens] = values
+        return spread
+
+    def _divisors_of(self, requests: Sequence[ScoreRequest]) -> np.ndarray:
+        divisors = np.ones(len(self.row))
+        for request, first, count in zip(requests, self._firsts, self._counts, strict=True):
+            if request.normalize == "token":
+                divisors[first : first + count] = request.row.fan.branches.lengths
+            elif request.normalize == "char":
+                characters = np.array(list(map(len, request.row.texts)))
+                divisors[first : first + count] = characters[request.row.starts != NO_START]
+        return divisors
+
+
+def _structs(model: Model, requests: Sequence[ScoreRequest], ranking: _Ranking) -> pa.Array:
+    """A struct for each candidate. Its figures are over its own tokens."""
+    found, spread = ranking.found, ranking.by_candidate
+    counts = found.lengths - ranking.starts
+    own, firsts = spans(found.offsets[:-1] + ranking.starts, counts), offsets_of(counts)[:-1]
+    log_prob = np.add.reduceat(found.log_probs[own], firsts)
+    unscored = ~spread(ranking.kept)
+    ruled_out = unscored & ranking.has_tokens
+    fields = [
+        pa.array(spread(log_prob), mask=unscored),
+        pa.array(spread(log_prob / counts), mask=unscored),
+        pa.array(spread(counts), pa.int32()),
+        pa.array(spread(ranking.probability), mask=ruled_out),
+        pa.array(spread(np.logical_and.reduceat(found.greedy[own], firsts)), mask=unscored),
+    ]
+    wanted = np.array([request.token_logprobs for request in requests])
+    if wanted.any():
+        listed = ranking.kept & wanted[ranking.row]
+        own = own[np.repeat(listed, counts)]
+        ids = Ragged.joined([request.row.fan.branches for request in requests]).values[own]
+        distinct, which = np.unique(ids, return_inverse=True)
+        texts = pa.array(model.tokenizer.decode_each(distinct.tolist()), pa.string()).take(which)
+        tokens = pa.StructArray.from_arrays([texts, ids, found.log_probs[own]], fields=list(_TOKEN))
+        absent = pa.array(ruled_out | ~np.repeat(wanted, ranking.candidate_counts))
+        fields.append(
+            pa.ListArray.from_arrays(offsets_of(spread(counts * listed)), tokens, mask=absent)
+        )
+    return pa.StructArray.from_arrays(fields, fields=list(score_type(tokens=bool(wanted.any()))))

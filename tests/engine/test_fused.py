@@ -1,0 +1,161 @@
+"""The fused kernel's results: on a GPU if there is one, and else under Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+
+from prefixscore._engine import engine as engine_module
+from prefixscore._engine import fused
+from prefixscore._engine.attention import LayerRule
+from prefixscore._engine.forest import scoring_forest
+from prefixscore._engine.fused import FusedKernel
+from prefixscore._engine.head import LinearHead
+from prefixscore._engine.tiled import TiledKernel
+from tests.engine.strategies import (
+    branching_paths,
+    fans_of,
+    forests,
+    make_engine,
+    path,
+    score_paths,
+    search_rows,
+)
+from tests.engine.test_architectures import FAMILIES
+from tests.support import eager_log_probs, near, tiny_module
+
+pytest.importorskip("triton")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fused_first():
+    with pytest.MonkeyPatch.context() as patch:
+        ways = [(FusedKernel, None), (TiledKernel, None)]
+        patch.setattr(engine_module, "_ways_to_share", lambda _: ways)
+        yield
+
+
+def family_module(family):
+    _, kind, options = FAMILIES[family]
+    return tiny_module(kind, **options)
+
+
+@pytest.mark.parametrize("family", ["GPT-2", "Mistral", "Gemma 2", "GPT-OSS", "Granite", "Llama 4"])
+def test_scores_match_eager_with_windows_chunks_caps_and_sinks(family):
+    engine = make_engine(family_module(family).to(DEVICE), budget=150, cache_bytes=1 << 20)
+    assert engine.method.kernel == "fused", engine.method
+    assert engine.backbone._linear_head  # so the fused output head runs too
+    paths, module = branching_paths(34 if family == "Llama 4" else 70), family_module(family)
+    for _ in ("cold", "from the cache"):
+        for p, scores in zip(paths, score_paths(engine, paths), strict=True):
+            assert scores.log_probs == near(eager_log_probs(module, p.tokens, p.start))
+
+
+def test_a_search_over_scattered_nodes_finds_the_best():
+    engine = make_engine(tiny_module().to(DEVICE), budget=200)
+    row = [path([5, 6, *ending], 2) for ending in np.random.default_rng(0).integers(3, 9, (90, 4))]
+    totals = [sum(eager_log_probs(tiny_module(), p.tokens, 2)) for p in row]
+    [found] = search_rows(engine, [row], 1)
+    assert found[np.argmax(totals)].log_probs.sum() == near(max(totals))
+    assert None in found
+
+
+def attention_both_ways(forest, queries, width, value_width, dtype, rule):
+    keys, generator = np.arange(queries[-1] + 1), torch.Generator().manual_seed(0)
+    shapes = (len(queries), 2, width), (len(keys), 1, width), (len(keys), 1, value_width)
+    inputs = [torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
+    ours = FusedKernel(forest, queries, keys, DEVICE)(*inputs, rule)
+    exact = TiledKernel(forest, queries, keys, DEVICE)(*(t.float() for t in inputs), rule)
+    return ours.float(), exact
+
+
+def windowed(size):
+    return lambda batch, head, query, key: (key <= query) & (key > query - size)
+
+
+@pytest.mark.parametrize(
+    ("width", "value_width", "dtype"),
+    [
+        (64, 64, torch.float16),
+        (80, 80, torch.float32),
+        (128, 128, torch.float16),
+        (192, 128, torch.float16),
+        (256, 256, torch.float32),
+        (512, 512, torch.float16),
+    ],
+)
+def test_every_tiling_matches_the_portable_kernel(width, value_width, dtype):
+    forest = scoring_forest(fans_of(branching_paths(90)))
+    rule = LayerRule(windowed(70), width**-0.5, 3.0, torch.tensor([1.0, -2.0], device=DEVICE))
+    queries = np.arange(150, len(forest))
+    ours, exact = attention_both_ways(forest, queries, width, value_width, dtype, rule)
+    torch.testing.assert_close(ours, exact, rtol=0, atol=1e-5 if dtype == torch.float32 else 3e-3)
+
+
+@settings(max_examples=15)
+@given(forests())
+def test_any_forest_matches_the_portable_kernel(paths):
+    forest, rule = scoring_forest(fans_of(paths)), LayerRule(windowed(4), 0.25, None, None)
+    queries = np.arange(len(forest))[::2]
+    torch.testing.assert_close(*attention_both_ways(forest, queries, 16, 16, torch.float32, rule))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_block_plan_is_exactly_the_blocks_of_the_dense_mask(seed):
+    forest = scoring_forest(fans_of(branching_paths(300, seed)))
+    queries = np.arange(192 * seed, 192 * seed + 3 * fused.QUERY_BLOCK)
+    keys = np.arange(queries[-1] + 1)
+    dense = (keys <= queries[:, None]) & (queries[:, None] < forest.end[keys])
+    blocks = dense.reshape(3, fused.QUERY_BLOCK, -1, fused.KEY_BLOCK).any((1, 3))
+    planned = fused.visible_blocks(*forest.viewers(keys, queries), len(queries))
+    assert np.array_equal(planned, blocks) and not blocks.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("biased", "scale", "cap"), [(False, 1.0, None), (True, 0.5, 8.0)])
+def test_the_output_head_reads_float32_logits(dtype, biased, scale, cap, monkeypatch):
+    monkeypatch.setattr(fused, "_HEAD_ROWS", 150)
+    torch.manual_seed(0)
+    states, weight = torch.randn(290, 72).to(DEVICE, dtype), torch.randn(300, 72).to(DEVICE, dtype)
+    bias = torch.randn(300).to(DEVICE, dtype) * biased
+    weight[200], bias[200] = weight[7], bias[7]  # of tied tokens, only the first is greedy
+    states[0] = weight[7] / 4
+    logits = (states.double() @ weight.double().T + bias) * scale
+    logits = (torch.tanh(logits / cap) * cap if cap else logits).cpu()
+    logits[:, 200] = logits[:, 7]
+    rows = np.repeat(np.arange(290), 3)
+    targets = np.stack([logits.argmax(1), np.full(290, 200), np.full(290, 299)], 1).ravel()
+
+    head = LinearHead(weight, bias if biased else None, scale, cap)
+    log_probs, greedy = FusedKernel.read(head, states, rows, targets).cpu().T
+    assert log_probs.numpy() == pytest.approx(logits.log_softmax(1)[rows, targets], abs=1e-4)
+    assert greedy.tolist() == (logits.argmax(1).numpy()[rows] == targets).tolist()
+    assert targets[0] == 7
+
+
+def test_a_mask_that_is_no_window_gets_the_tiled_kernel_and_a_warning(monkeypatch, caplog):
+    from transformers import masking_utils
+
+    def first_and_recent(batch, head, query, key):  # the probe's own paths are too short to tell
+        return (key <= query) & ((key > query - 1000) | (key == 0))
+
+    monkeypatch.setattr(masking_utils, "causal_mask_function", first_and_recent)
+    method = make_engine(tiny_module().to(DEVICE)).method
+    assert method.kernel == "tiled" and "not one window of keys" in method.fallback
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+def test_a_fallback_is_named_with_its_cause_wherever_the_kernel_is(
+    monkeypatch, cli, tiny_model, tmp_path
+):
+    def no_compiler(*_, **__):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(fused, "_launch", no_compiler)
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "candidates": ["b"]}')
+    for command in (["verify"], ["score", tmp_path / "in.jsonl", tmp_path / "out", "--no-ray"]):
+        run = cli(*command, "--model", tiny_model, "--dtype", "float32")
+        lines = [" ".join(line.split()) for line in run.out.splitlines()]
+        warning = lines[lines.index("Kernel tiled") + 1]
+        assert warning.startswith("Warning the fused kernel") and "C compiler" in warning

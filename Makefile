@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_FLAGS ?= --device cuda
 
 .PHONY: install demo test lint benchmark gpu
 
@@ -31,6 +32,9 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed
 
-gpu: .venv/installed-dev
-	$(BIN)/pytest tests/engine/test_gpu.py
-	$(BIN)/python -m benchmarks.speed --random-weights --device cuda
+# Installs and downloads nothing: it runs the checkout with the Python that the GPU host has.
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu: export HF_HUB_OFFLINE := 1
+gpu:
+	$(PYTHON) -m pytest tests/engine/test_fused.py tests/engine/test_gpu.py
+	$(PYTHON) -m benchmarks.speed --random-weights $(GPU_FLAGS)

@@ -17,12 +17,16 @@ docker:
   container_name: prefixscore
   run_options: ["--ulimit nofile=65536:65536"]
 
+# torch 2.13 is built for CUDA 13, which needs NVIDIA's driver 580 or later. The image that Ray picks
+# by itself is Ubuntu 18.04, so both node types name AWS's "Deep Learning Base OSS Nvidia Driver GPU
+# AMI (Ubuntu 24.04)". EC2 resolves the name in any region. docs/clusters.md gives the sources.
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}  # it plans and coordinates; models run on the workers
     node_config:
       InstanceType: m6i.2xlarge
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu_worker:
     min_workers: 0
@@ -30,6 +34,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g6.2xlarge
+      ImageId: *image
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
 
 # Every node needs the token that `ray get-auth-token --generate` made on your machine.

@@ -36,6 +36,13 @@ def read(path: Path, rows: int) -> pa.Table:
     return pq.read_table(path, columns=["prompt", "candidates"]).slice(0, rows)
 
 
+def tables(files: list[Path], rows: int) -> dict[str, pa.Table]:
+    """The first rows of each file or, with no file, that many of each shape."""
+    if files:
+        return {file.stem: read(file, rows) for file in files}
+    return {shape: generate(shape, rows) for shape in SHAPES}
+
+
 def generate(shape: str, rows: int) -> pa.Table:
     draw = random.Random(shape)
 
@@ -87,4 +94,14 @@ def save_random_model(folder: Path, shape: dict, texts: list[str]) -> str:
     Qwen2Tokenizer().train_new_from_iterator(texts, size, show_progress=False).save_pretrained(
         folder
     )
+    return str(folder)
+
+
+def save_tiny_model(folder: Path, tokenizer: str) -> str:
+    """A tiny Qwen3 with random weights, and the tokenizer of a real model."""
+    from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
+
+    loaded = AutoTokenizer.from_pretrained(tokenizer)
+    loaded.save_pretrained(folder)
+    Qwen3ForCausalLM(Qwen3Config(**TINY | {"vocab_size": len(loaded)})).save_pretrained(folder)
     return str(folder)

@@ -1,0 +1,38 @@
+"""How far half precision is from float32, and whether the close-call warning marks what changes.
+
+python -m benchmarks.drift [PARQUET...]
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from benchmarks import workloads
+from prefixscore import Scorer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="default: generated rows")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--rows", type=int, default=48)
+    arguments = parser.parse_args()
+    scorers = [Scorer(arguments.model, dtype=dtype) for dtype in ("float32", arguments.dtype)]
+
+    print("| | mean error | largest | picks changed | rows warned | changed without a warning |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, table in workloads.tables(arguments.files, arguments.rows).items():
+        exact, half = (scorer(table) for scorer in scorers)
+        totals = (pc.struct_field(pc.list_flatten(t["scores"]), "log_prob") for t in (exact, half))
+        errors = np.abs(pc.subtract(*totals).to_numpy())
+        changed = exact["best"].to_numpy() != half["best"].to_numpy()
+        warned = np.array(["drift" in "".join(row) for row in half["warnings"].to_pylist()])
+        counts = " | ".join(str(flags.sum()) for flags in (changed, warned, changed & ~warned))
+        print(f"| `{name}` | {errors.mean():.3f} | {errors.max():.2f} | {counts} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""How many rows a second one actor can prepare and shape, with the model's forward stubbed out.
+
+python -m benchmarks.host [PARQUET...] [--against COMMIT]
+
+Everything that a GPU's host does is timed: tokenising, the forest, the prefix cache, each pass's
+plan for the fused kernel, and the Arrow columns. Each side runs in a process of its own, in turns.
+"""
+
+import argparse
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+import pyarrow.parquet as pq
+import torch
+
+from benchmarks import workloads
+from benchmarks.contenders import forget
+from prefixscore import Scorer
+from prefixscore._engine.fused import FusedKernel
+from prefixscore._model import quiet_libraries
+
+ROOT = Path(__file__).parent.parent
+GPU_PASS = 16384
+
+
+def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -> None:
+    """Make a scorer plan as for a GPU, but compute nothing. This works on older commits too."""
+
+    def run_pass(tokens, depths, plan):
+        on_pass(len(tokens))
+        return torch.zeros(len(plan.read_rows), 1)
+
+    engine = scorer._model.engine
+    engine.shared.kernel, engine.backbone.run_pass = FusedKernel, run_pass
+    engine.backbone.read = lambda *arguments: -torch.rand(len(arguments[-1]), 2)
+
+
+def answer(model: str, *, stubbed: bool) -> None:
+    """For each file that stdin names, print the rows and the computed tokens a second."""
+    if stubbed:
+        torch.set_num_threads(1)
+        stub(scorer := Scorer(model, device="cpu", max_batch_tokens=GPU_PASS))
+    else:
+        scorer = Scorer(model)
+    for line in sys.stdin:
+        table = pq.read_table(line.strip())
+        forget(scorer)
+        before, started = scorer.stats.computed_tokens, time.perf_counter()
+        failed = len(table) - scorer(table)["error"].null_count
+        seconds, tokens = time.perf_counter() - started, scorer.stats.computed_tokens - before
+        if failed:
+            raise SystemExit(f"{failed} rows of {line.strip()} failed")
+        print(json.dumps([len(table) / seconds, tokens / seconds]), flush=True)
+
+
+def source_of(commit: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder / "src"
+
+
+def compare(sources: dict[str, Path], flags: list[str], files: list[Path], runs: int) -> dict:
+    """For each side and file, the medians of `answer`'s two figures."""
+    command = [sys.executable, "-m", "benchmarks.host", "--answer", *flags]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    found = {side: {file: [] for file in files} for side in sources}
+    with ExitStack() as stack:
+        sides = {
+            side: stack.enter_context(
+                subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(source)}, **pipes)
+            )
+            for side, source in sources.items()
+        }
+        for _ in range(runs):
+            for file in files:
+                for side, process in sides.items():
+                    print(file.resolve(), file=process.stdin, flush=True)
+                    found[side][file].append(json.loads(process.stdout.readline()))
+    return {
+        side: [list(map(median, zip(*rounds, strict=True))) for rounds in by_file.values()]
+        for side, by_file in found.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("files", nargs="*", type=Path, help="default: generated rows")
+    parser.add_argument("--against", metavar="COMMIT", help="also time this commit")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for its tokenizer")
+    parser.add_argument("--forward", action="store_true", help="run the model too, on fewer rows")
+    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    quiet_libraries()
+    if arguments.answer:
+        return answer(arguments.model, stubbed=not arguments.forward)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, files = Path(name), []
+        for shape, table in workloads.tables(arguments.files, 1000).items():
+            few = workloads.SHAPES.get(shape, workloads.RowCounts()).ours
+            files.append(folder / f"{shape}.parquet")
+            pq.write_table(table.slice(0, few) if arguments.forward else table, files[-1])
+        sources = {"now": ROOT / "src"}
+        if arguments.against:
+            sources[arguments.against] = source_of(arguments.against, folder / "before")
+        if arguments.forward:
+            flags = ["--model", arguments.model, "--forward"]
+        else:
+            flags = ["--model", workloads.save_tiny_model(folder / "model", arguments.model)]
+        found = compare(sources, flags, files, arguments.runs)
+
+    def line(label: str, cells) -> None:
+        print(f"| {label} | {' | '.join(cells)} |")
+
+    line("", (file.stem for file in files))
+    print("|---|" + "--:|" * len(files))
+    for side, figures in found.items():
+        line(f"rows/s, {side}", (f"{rows:,.{2 if rows < 100 else 0}f}" for rows, _ in figures))
+    if arguments.against:
+        pairs = zip(*found.values(), strict=True)
+        line("times as many", (f"{now[0] / before[0]:.2f}" for now, before in pairs))
+    line("computed tokens/s, now", (f"{tokens:,.0f}" for _, tokens in found["now"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""What commit 1fb8713 stored, in output format 1 and head format 1."""
+
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+from prefixscore import Scorer
+from prefixscore._batch.locations import parse_location
+from prefixscore._batch.output import OutputFolder
+from tests.batch.jobs import log_probs, written
+from tests.support import CASES, near
+
+
+def test_a_finished_output_stays_readable():
+    output = OutputFolder(parse_location(str(CASES / "output_v1")))
+    manifest = output.read_manifest()
+    parts = [output.read_part(manifest, part) for part in range(manifest.parts)]
+    assert [len(part) for part in parts] == [4, 2]
+    assert parts[0]["scores"][0][0]["num_tokens"].as_py() == 1
+
+
+@pytest.fixture
+def resume(cli, tmp_path, monkeypatch):
+    """Runs the command that began a stored job, whose input has the same path on any machine."""
+    shutil.copytree(CASES / "unfinished_v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    revision = json.loads((tmp_path / "float32" / "_manifest.json").read_text())["revision"]
+    model = ["--model", "distilbert/distilgpt2", "--revision", revision, "--no-ray"]
+    return lambda *more: cli("score", "/proc/self/cwd/rows.jsonl", *more, *model)
+
+
+def test_an_unfinished_job_resumes_in_its_own_format(resume, tmp_path):
+    out = tmp_path / "float32"
+    manifest, kept = (out / "_manifest.json").read_text(), written(out)
+    run = resume(out)
+    assert run.status == 0 and "6 done, 0 failed (4 of these in an earlier run)" in run.out
+    assert kept.items() < written(out).items()
+    assert (out / "_manifest.json").read_text() == manifest
+    table, finished = pq.read_table(out), pq.read_table(CASES / "output_v1")
+    assert table.schema == finished.schema and log_probs(table) == near(log_probs(finished))
+
+
+def test_an_unfinished_job_with_rounded_logits_is_refused_but_a_finished_one_reports(
+    resume, tmp_path
+):
+    out = tmp_path / "bfloat16"
+    run = resume(out, "--gold-column", "gold")
+    assert run.status == 0 and "Accuracy" in run.out
+    (out / "part-00001.parquet").unlink()
+    kept, run = written(out), resume(out)
+    assert run.status == 2 and "logits were rounded to bfloat16" in run.err
+    assert written(out) == kept
+
+
+def test_a_fitted_head_gives_the_answers_that_it_gave():
+    scorer = Scorer(CASES / "decision_tiny", head=CASES / "head_v1")
+    stored = json.loads((CASES / "head_v1" / "example.json").read_text())
+    answers = scorer.decide(stored["state"], stored["questions"])
+    for answer, expected in zip(answers, stored["answers"], strict=True):
+        assert answer["distribution"] == near(expected["distribution"])

@@ -67,3 +67,13 @@ def cli(capsys):
         return SimpleNamespace(status=status, out=out, err=err)
 
     return invoke
+
+
+@pytest.fixture
+def score(cli, tiny_model, tmp_path):
+    """Runs `score --no-ray` into tmp_path/out."""
+
+    def run(source, *flags, output=tmp_path / "out", model=tiny_model):
+        return cli("score", source, output, "--model", model, "--no-ray", *flags)
+
+    return run

@@ -5,6 +5,6 @@ The public API is what `__all__` lists here and in `tasks`, `samples`, `harness`
 
 from prefixscore._errors import RowError, UsageError
 from prefixscore._scorer import Scorer
-from prefixscore.tasks._scores import CandidateScore, Scores, TokenScore
+from prefixscore.tasks._score.results import CandidateScore, Scores, TokenScore
 
 __all__ = ["CandidateScore", "RowError", "Scorer", "Scores", "TokenScore", "UsageError"]

@@ -11,13 +11,13 @@ from prefixscore._engine.paths import Stats
 from prefixscore._errors import or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
-from prefixscore.tasks._decide import DecideTask
-from prefixscore.tasks._decisions import decide_requests
-from prefixscore.tasks._ranking import Normalize
-from prefixscore.tasks._score import ScoreTask
-from prefixscore.tasks._scores import Scores, score_requests
-from prefixscore.tasks._table import Overlapped, in_turn, run_table
-from prefixscore.tasks._task import Task
+from prefixscore._table.run import Overlapped, in_turn, run_table
+from prefixscore._table.task import Task
+from prefixscore.tasks._decide.answers import decide_requests
+from prefixscore.tasks._decide.task import DecideTask
+from prefixscore.tasks._score.ranking import Normalize
+from prefixscore.tasks._score.results import Scores, score_requests
+from prefixscore.tasks._score.task import ScoreTask
 
 
 class Scorer:

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefixscore._batch.locations import parse_location
 from prefixscore._batch.output import OutputFolder
+from prefixscore._inputs.locations import parse_location
 from tests.batch.jobs import assert_complete, save_rows, some_rows, written
 from tests.support import save_model, tiny_module
 

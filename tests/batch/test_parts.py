@@ -9,12 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefixscore._batch import parts
-from prefixscore._batch.inputs import scan_inputs
-from prefixscore._batch.locations import parse_location
 from prefixscore._batch.output import OutputFolder
 from prefixscore._engine.engine import Engine
+from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.scan import scan_inputs
 from prefixscore._model import Model, ModelOptions
-from prefixscore.tasks import AudioLossTask, DecideTask, LossTask, ScoreTask, _table
+from prefixscore._table import run as table_run
+from prefixscore.tasks import AudioLossTask, DecideTask, LossTask, ScoreTask
 from tests.batch.jobs import assert_complete, save_rows, written
 from tests.support import CASES, TEXT, read_cases
 
@@ -62,7 +63,7 @@ def test_parts_are_sized_without_weights_and_leave_no_gpu_idle(
 def test_one_part_is_stored_while_the_next_is_computed_and_no_third_is_begun(
     score, tmp_path, scorer, monkeypatch
 ):
-    monkeypatch.setattr(_table, "_TOKENS_PER_CALL", 100)  # several batches in each part
+    monkeypatch.setattr(table_run, "_TOKENS_PER_CALL", 100)  # several batches in each part
     computed, changed, at_risk = [], threading.Condition(), []
     compute, store = Engine.score, OutputFolder.write_part
 

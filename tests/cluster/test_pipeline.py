@@ -12,10 +12,10 @@ import torch
 from moto.server import ThreadedMotoServer
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._batch.locations import parse_location
 from prefixscore._cli.batch import run_batch
 from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.locations import parse_location
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs, save_rows, some_rows, written

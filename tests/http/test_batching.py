@@ -6,10 +6,10 @@ import threading
 import httpx
 import pytest
 
-from prefixscore._http import score
 from prefixscore._http.batcher import Batcher
 from prefixscore._http.metrics import Metrics
-from prefixscore.tasks._scores import score_requests
+from prefixscore._http.routes import score
+from prefixscore.tasks._score.results import score_requests
 from tests.support import near
 
 pytestmark = pytest.mark.anyio

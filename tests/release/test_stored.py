@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefixscore import Scorer
-from prefixscore._batch.locations import parse_location
 from prefixscore._batch.output import OutputFolder
+from prefixscore._inputs.locations import parse_location
 from tests.batch.jobs import log_probs, written
 from tests.support import CASES, near
 

@@ -7,8 +7,6 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from prefixscore._batch.executor import Executor
-from prefixscore._batch.inputs import Inputs, scan_inputs
-from prefixscore._batch.locations import parse_location
 from prefixscore._batch.manifest import Manifest, differences
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
 from prefixscore._batch.parts import rows_per_part
@@ -16,10 +14,12 @@ from prefixscore._batch.stages import Plan, read_receipt
 from prefixscore._batch.summary import Summary, summarize
 from prefixscore._engine.paths import Method
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share, default_dtype
 from prefixscore._options import check_options, option
-from prefixscore.tasks._task import Task
+from prefixscore._table.task import Task
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixscore._batch.locations import SHARE_ADVICE, Location
 from prefixscore._batch.manifest import Manifest
 from prefixscore._errors import RunError, UsageError, first_line
+from prefixscore._inputs.locations import SHARE_ADVICE, Location
 
 MANIFEST, SUCCESS = "_manifest.json", "_SUCCESS"
 _JOB_KEY = "prefixscore.job"

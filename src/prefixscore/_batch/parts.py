@@ -3,11 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
-from prefixscore._batch.inputs import Inputs, RowReader
 from prefixscore._errors import RowError, UsageError
+from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import Model
-from prefixscore.tasks._rows import readable_rows
-from prefixscore.tasks._task import Task
+from prefixscore._table.rows import readable_rows
+from prefixscore._table.task import Task
 
 _FEWEST_ROWS, _MOST_BYTES = 32, 32 << 20
 _MOST_ROWS_ON_A_CPU, _PARTS_AIMED_AT = 4096, 64

@@ -9,15 +9,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._batch.inputs import Inputs, RowReader
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._batch.summary import Summary, summarize
 from prefixscore._engine.paths import Method
+from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
-from prefixscore.tasks._table import Overlapped
-from prefixscore.tasks._task import Task
+from prefixscore._table.run import Overlapped
+from prefixscore._table.task import Task
 
 _PACKED = pa.large_binary()
 

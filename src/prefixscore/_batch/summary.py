@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefixscore._engine.paths import Method
-from prefixscore.tasks._task import Task
+from prefixscore._table.task import Task
 
 
 @dataclass

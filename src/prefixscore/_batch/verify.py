@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._batch.inputs import RowReader, scan_inputs
-from prefixscore._batch.locations import parse_location
 from prefixscore._engine.paths import Method
 from prefixscore._errors import UsageError
+from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.scan import RowReader, scan_inputs
 from prefixscore._model import Model, ModelOptions
-from prefixscore.tasks._score import ScoreTask
-from prefixscore.tasks._table import run_table
+from prefixscore._table.run import run_table
+from prefixscore.tasks._score.task import ScoreTask
 
 _HEADER = "Say which team should handle each message: billing, delivery or accounts.\n\n"
 _TEAMS = [" billing", " delivery", " delivery and returns", " accounts, as it is about a login"]

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from prefixscore._batch.executor import Executor, InProcess
-from prefixscore._batch.formats import FORMATS
 from prefixscore._batch.job import JobOptions, run_job
 from prefixscore._batch.summary import Summary
 from prefixscore._cli.display import print_summary, progress_display
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError
+from prefixscore._inputs.formats import FORMATS
 from prefixscore._model import Model, ModelOptions
-from prefixscore.tasks._task import Task
+from prefixscore._table.task import Task
 
 Input = Annotated[
     str, typer.Argument(metavar="INPUT", help=f"A file, folder, glob or URL of {FORMATS}.")

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from prefixscore._batch.summary import Summary
 from prefixscore._engine.paths import Method
-from prefixscore.tasks._task import Task
+from prefixscore._table.task import Task
 
 _SECONDS_BETWEEN_LINES = 10
 

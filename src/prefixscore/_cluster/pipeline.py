@@ -15,13 +15,13 @@ import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._batch.locations import SHARE_ADVICE
 from prefixscore._batch.output import MANIFEST
 from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
 from prefixscore._batch.stages import PartReader, PartScorer, Plan, part_of
 from prefixscore._cluster.pool import plan_pool
 from prefixscore._cluster.worker import settle
 from prefixscore._errors import RunError, UsageError, first_line
+from prefixscore._inputs.locations import SHARE_ADVICE
 from prefixscore._model import ModelOptions
 
 _TRIES_PER_PART = 3

@@ -11,11 +11,11 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
 from prefixscore._errors import RowError
-from prefixscore._http import evaluate, score, systemone
 from prefixscore._http.gateway import Gateway, error_response
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Endpoint
+from prefixscore._http.routes import evaluate, score, systemone
 from prefixscore._http.traces import Traces
 
 _MODEL_ROUTES = ("/api/score", "/api/evaluate", "/v1/systemone")

@@ -18,7 +18,7 @@ from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
 from prefixscore._model import Model, ModelOptions
 from prefixscore._scorer import Scorer
-from prefixscore.tasks._decide import DecideTask
+from prefixscore.tasks._decide.task import DecideTask
 
 DEFAULT_ALIAS = "jev-latest"
 _LOADING = threading.Lock()  # transformers changes global state while it loads

@@ -1,11 +1,11 @@
 """What a `Scorer` does with a table: pass one of these as `Scorer(model, task=...)`."""
 
-from prefixscore.tasks._audio import AudioSamplesTask
-from prefixscore.tasks._audio_loss import AudioLossTask
-from prefixscore.tasks._decide import DecideTask
-from prefixscore.tasks._instruction import InstructionSamplesTask
-from prefixscore.tasks._loss import LossTask
-from prefixscore.tasks._score import ScoreTask
+from prefixscore.tasks._audio.loss import AudioLossTask
+from prefixscore.tasks._audio.task import AudioSamplesTask
+from prefixscore.tasks._decide.task import DecideTask
+from prefixscore.tasks._instruction.loss import LossTask
+from prefixscore.tasks._instruction.task import InstructionSamplesTask
+from prefixscore.tasks._score.task import ScoreTask
 
 __all__ = [
     "AudioLossTask",

@@ -3,14 +3,14 @@ from typing import Annotated, Any
 
 import typer
 
-from prefixscore._batch.formats.text import read_text
 from prefixscore._batch.job import JobOptions
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RowError, UsageError
+from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import ModelOptions
-from prefixscore.tasks._decide import DecideTask
-from prefixscore.tasks._questions import parse_json, parse_questions
+from prefixscore.tasks._decide.questions import parse_json, parse_questions
+from prefixscore.tasks._decide.task import DecideTask
 
 QuestionsFile = Annotated[
     str | None, typer.Option(help="The same questions for every row, as a JSON list.")

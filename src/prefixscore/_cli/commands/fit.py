@@ -4,17 +4,17 @@ from typing import Annotated, Any
 import typer
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._batch.locations import parse_location
 from prefixscore._batch.output import OutputFolder
 from prefixscore._cli.batch import Input, run_batch
 from prefixscore._cli.commands.decide import QuestionsFile, read_questions
 from prefixscore._cli.display import print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
-from prefixscore._fit.encode import EncodeTask
+from prefixscore._inputs.locations import parse_location
 from prefixscore._model import ModelOptions
-from prefixscore._models.head_files import DESCRIPTION, WEIGHTS
-from prefixscore.tasks._decide_quality import Quality
+from prefixscore.tasks._decide.fitting.encode import EncodeTask
+from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
+from prefixscore.tasks._decide.quality import Quality
 
 _VECTORS = "vectors"
 
@@ -42,7 +42,7 @@ def fit(
     _check_free(folder, stored, overwrite=job.overwrite)
     run_batch(source, vectors, model, replace(task, questions=read_questions(questions_file)), job)
 
-    from prefixscore._fit.fit import fit_head  # imports torch
+    from prefixscore.tasks._decide.fitting.fit import fit_head  # imports torch
 
     print()
     description = fit_head(stored, folder, refit=job.overwrite)

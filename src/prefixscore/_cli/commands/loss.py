@@ -1,12 +1,12 @@
 import typer
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._cli.audio_settings import SettingsFile, with_settings
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions
-from prefixscore.tasks._audio_loss import AudioLossTask
-from prefixscore.tasks._loss import LossTask
+from prefixscore.tasks._audio.loss import AudioLossTask
+from prefixscore.tasks._audio.settings_file import SettingsFile, with_settings
+from prefixscore.tasks._instruction.loss import LossTask
 
 
 def register(app: typer.Typer) -> None:

@@ -3,13 +3,13 @@ from dataclasses import dataclass
 import typer
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._cli.audio_settings import SettingsFile, with_settings
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions
 from prefixscore._options import option
-from prefixscore.tasks._audio import AudioSamplesTask
-from prefixscore.tasks._instruction import InstructionSamplesTask
+from prefixscore.tasks._audio.settings_file import SettingsFile, with_settings
+from prefixscore.tasks._audio.task import AudioSamplesTask
+from prefixscore.tasks._instruction.task import InstructionSamplesTask
 
 
 @dataclass(frozen=True)

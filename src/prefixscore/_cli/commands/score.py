@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from prefixscore._batch.formats.text import read_text
 from prefixscore._batch.job import JobOptions
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RowError, UsageError
+from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import ModelOptions
+from prefixscore._table.rows import parse_list
 from prefixscore._text.template import expand_escapes
-from prefixscore.tasks._rows import parse_list
-from prefixscore.tasks._score import ScoreTask
+from prefixscore.tasks._score.task import ScoreTask
 
 _log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
 from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeOptions
 from prefixscore._model import Model, ModelOptions
-from prefixscore._models.head_files import read_head_folder
+from prefixscore.tasks._decide.head_files import read_head_folder
 
 _SCORE_EXAMPLE = {"prompt": "The capital of Italy is", "candidates": [" Rome", " Paris"]}
 _DECISION_EXAMPLE = {

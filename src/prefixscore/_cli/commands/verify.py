@@ -8,7 +8,7 @@ from prefixscore._cli.display import method_lines, print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError
 from prefixscore._model import ModelOptions
-from prefixscore.tasks._score import ScoreTask
+from prefixscore.tasks._score.task import ScoreTask
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,108 @@
+"""POST /api/evaluate: typed decisions in AgentJev's shape."""
+
+import time
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from typing_extensions import TypedDict
+
+from prefixscore._http.models import Catalog
+from prefixscore._http.options import Limits
+from prefixscore._http.routes.decisions import Content, decide
+
+_EXAMPLE: dict[str, Any] = {
+    "state": "The parcel is nine days late.",
+    "questions": [{"id": "team", "question": "Which team?", "options": ["billing", "shipping"]}],
+}
+
+
+class Question(TypedDict, total=False):
+    id: str
+    type: Literal["boolean", "choice", "score"]
+    question: Content
+    instructions: Content
+    criteria: dict[Literal["true", "false"], Content]
+    options: dict[str, Content] | list[Content]
+    levels: list[Content]
+
+
+class Asked(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    id: str | int | None = None
+    state: Content | None = None
+    questions: SkipValidation[list[Question] | None] = None
+
+
+class EvaluateBody(Asked):
+    """Either `state` and `questions`, or several of those under `requests`."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    model: str | None = None
+    requests: Annotated[list[Asked], Field(min_length=1, fail_fast=True)] | None = None
+
+
+class Result(TypedDict):
+    id: str | int
+    answers: list[dict[str, Any]]
+
+
+class Usage(TypedDict):
+    questions: int
+    candidate_paths: int
+    input_path_tokens: int
+    backbone_input_tokens: int
+    shared_prefix_states: int
+    shared_prefix_questions: int
+    generated_tokens: int
+    wall_ms: float
+
+
+class EvaluateReply(TypedDict):
+    api_version: Literal["agentjev.decision.v1"]
+    model: str
+    results: list[Result]
+    usage: Usage
+
+
+def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/api/evaluate")
+    async def evaluate(body: EvaluateBody) -> EvaluateReply:
+        """A distribution for each typed question about a state."""
+        began = time.perf_counter()
+        served = catalog.find(body.model)
+        if body.requests and (body.state is not None or body.questions is not None):
+            raise HTTPException(400, "requests: give either this, or state and questions")
+        requests = body.requests or [body]
+        asked = {
+            f"requests.{index}: " if body.requests else "": (request.state, request.questions)
+            for index, request in enumerate(requests)
+        }
+        found, tokens = await decide(served, asked, limits)
+
+        answers = [answer for row in found for answer in row]
+        shared = served.scorer is not None and served.scorer.mode == "shared"
+        return {
+            "api_version": "agentjev.decision.v1",
+            "model": served.name,
+            "results": [
+                {"id": str(index) if request.id is None else request.id, "answers": found[index]}
+                for index, request in enumerate(requests)
+            ],
+            "usage": {
+                "questions": len(answers),
+                "candidate_paths": sum(len(answer["distribution"]) for answer in answers),
+                "input_path_tokens": tokens.path_tokens,
+                "backbone_input_tokens": tokens.computed_tokens,
+                "shared_prefix_states": len(found) if shared else 0,
+                "shared_prefix_questions": len(answers) if shared else 0,
+                "generated_tokens": 0,
+                "wall_ms": round((time.perf_counter() - began) * 1000, 2),
+            },
+        }
+
+    return router

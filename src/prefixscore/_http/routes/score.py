@@ -1,0 +1,108 @@
+"""POST /api/score, in the shape that LocalAI's clients send and read."""
+
+from dataclasses import asdict
+from typing import Annotated, Any, NotRequired
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+
+from prefixscore._engine.paths import Stats
+from prefixscore._errors import UsageError
+from prefixscore._http import guards
+from prefixscore._http.batcher import Job
+from prefixscore._http.models import Catalog
+from prefixscore._http.options import Limits
+from prefixscore._model import Model
+from prefixscore.tasks._score.results import CandidateScore, score_requests
+from prefixscore.tasks._score.task import ScoreTask
+
+# The task checks these values itself, so that its messages are the same everywhere.
+TextOrIds = SkipValidation[str | list[int]]
+
+
+class ScoreBody(BaseModel):
+    model_config = ConfigDict(
+        strict=True,
+        json_schema_extra={
+            "examples": [{"prompt": "The capital of Italy is", "candidates": [" Rome", " Paris"]}]
+        },
+    )
+
+    model: str | None = None
+    prompt: TextOrIds
+    candidates: Annotated[list[TextOrIds], Field(min_length=1)]
+    include_token_logprobs: bool | None = None
+    length_normalize: bool | None = None
+    top_k: Annotated[int, Field(ge=1)] | None = None
+
+
+class Token(TypedDict):
+    token: str
+    token_id: int
+    log_prob: float
+
+
+class Candidate(TypedDict):
+    log_prob: float | None
+    num_tokens: int
+    probability: float | None
+    is_greedy: bool | None
+    length_normalized_log_prob: NotRequired[float | None]
+    tokens: NotRequired[list[Token] | None]
+
+
+class ScoreReply(TypedDict):
+    model: str
+    candidates: list[Candidate]
+    best: int
+    warnings: list[str]
+    usage: Stats
+
+
+def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/api/score")
+    async def score(body: ScoreBody) -> ScoreReply:
+        """The log-probability of each candidate after the prompt."""
+        served = catalog.find(body.model)
+        count = len(body.candidates)
+        characters = _length(body.prompt) * count + sum(map(_length, body.candidates))
+        guards.check_paths("candidates", count, characters, limits)
+
+        def prepare(model: Model) -> list[Job]:
+            task = ScoreTask(token_logprobs=bool(body.include_token_logprobs), top_k=body.top_k)
+            try:
+                task._check(model)
+            except UsageError as error:
+                raise HTTPException(400, f"model: {error} (POST /api/evaluate)") from None
+            guards.check_openings(model, [body.prompt, *body.candidates])
+            request = task._request(model, body.prompt, body.candidates)
+            return [Job(score_requests, request, [request.row.fan])]
+
+        [scores], usage = await served.answer(prepare)
+        return {
+            "model": served.name,
+            "candidates": [_candidate(score, body) for score in scores],
+            "best": scores.best,
+            "warnings": scores.warnings,
+            "usage": usage,
+        }
+
+    return router
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, str | list) else 0
+
+
+def _candidate(score: CandidateScore, body: ScoreBody) -> Any:
+    fields = asdict(score)
+    if not score.num_tokens:  # LocalAI's clients expect numbers here
+        fields.update(log_prob=0.0, length_normalized_log_prob=0.0)
+    if not body.length_normalize:
+        del fields["length_normalized_log_prob"]
+    if not body.include_token_logprobs:
+        del fields["tokens"]
+    return fields

@@ -1,0 +1,100 @@
+"""POST /v1/systemone and GET /v1/models: typed decisions in the shape of typesafe-sdk."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from typing_extensions import TypedDict
+
+from prefixscore._errors import RowError
+from prefixscore._http.models import DEFAULT_ALIAS, Catalog
+from prefixscore._http.options import Limits
+from prefixscore._http.routes.decisions import Content, decide
+from prefixscore.tasks._decide.questions import Answer
+
+# For each of the SDK's types: ours, our name for its criteria, and what to ask if it asks nothing.
+_TYPES = {
+    "noul": ("boolean", "criteria", "Which of these holds?"),
+    "choice": ("choice", "options", "Which option fits best?"),
+    "score": ("score", "levels", "Which level fits best?"),
+}
+_EXAMPLE: dict[str, Any] = {
+    "state": "I was charged twice.",
+    "questions": {"billing": {"type": "noul", "instructions": "Is this about billing?"}},
+}
+
+
+class NamedQuestion(BaseModel):
+    type: Literal["noul", "choice", "score"]
+    instructions: Content | None = None
+    criteria: SkipValidation[dict[str, Content | None] | list[Content] | None] = None
+
+
+class SystemOneBody(BaseModel):
+    model_config = ConfigDict(strict=True, json_schema_extra={"examples": [_EXAMPLE]})
+
+    model: str | None = None
+    state: Content
+    questions: Annotated[dict[str, NamedQuestion], Field(min_length=1, fail_fast=True)]
+    assets: None = Field(None, description="Images are not supported.")
+
+
+class SystemOneReply(TypedDict):
+    model: str
+    answers: dict[str, dict[str, Any]]
+    usage: dict[str, int]
+
+
+def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+    router = APIRouter()
+    started = datetime.now(UTC).date().isoformat()
+
+    @router.post("/v1/systemone")
+    async def system_one(body: SystemOneBody) -> SystemOneReply:
+        """The decisions of /api/evaluate, for the typesafe-sdk package."""
+        served = catalog.find(body.model)
+        questions = [_our_question(name, asked) for name, asked in body.questions.items()]
+        [answers], tokens = await decide(served, {"": (body.state, questions)}, limits)
+        return {
+            "model": served.name,
+            "answers": {a["id"]: _their_answer(a, body.questions[a["id"]]) for a in answers},
+            "usage": {"input_tokens": tokens.computed_tokens, "output_tokens": 0},
+        }
+
+    @router.get("/v1/models")
+    async def models() -> dict[str, list[dict[str, str]]]:
+        """The names that `model` accepts. `release_date` is the day that the server started."""
+        described = {served.name: "Served by prefixscore." for served in catalog.models}
+        described.setdefault(DEFAULT_ALIAS, f"Another name for {catalog.models[0].name}.")
+        return {
+            "models": [
+                {"name": name, "description": text, "release_date": started}
+                for name, text in described.items()
+            ]
+        }
+
+    return router
+
+
+def _our_question(name: str, asked: NamedQuestion) -> dict[str, Any]:
+    kind, field, usual = _TYPES[asked.type]
+    criteria = asked.criteria
+    if not criteria and (kind != "boolean" or asked.instructions is None):
+        needed = "'instructions' or 'criteria'" if kind == "boolean" else "'criteria'"
+        raise RowError(f"bad question: question {name!r:.60}: a {asked.type} needs {needed}")
+    if kind == "choice" and isinstance(criteria, dict):
+        criteria = {key: key if value is None else value for key, value in criteria.items()}
+    text = usual if asked.instructions is None else asked.instructions
+    return {"id": name, "type": kind, "question": text, field: criteria}
+
+
+def _their_answer(answer: Answer, asked: NamedQuestion) -> dict[str, Any]:
+    if asked.type == "noul":
+        return {"type": "noul", "noul": answer["probability"]}
+    distribution = answer["distribution"]
+    common = {"confidence": max(distribution.values()), "probabilities": distribution}
+    if asked.type == "choice":
+        return {"type": "choice", "choice": answer["value"], **common}
+    legend = dict(zip(distribution, asked.criteria or (), strict=True))
+    return {"type": "score", "score": answer["score"], "legend": legend, **common}

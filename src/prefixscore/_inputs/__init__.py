@@ -1,0 +1,1 @@
+"""Where input files are, and how each format becomes rows."""

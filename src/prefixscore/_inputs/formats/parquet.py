@@ -1,0 +1,41 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefixscore._inputs.columns import match_names
+from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
+from prefixscore._inputs.locations import Location
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParquetShard(Shard):
+    def read(self, location: Location, start: int) -> Iterator[pa.Table]:
+        with location.fs.open_input_file(location.path) as source:
+            # Buffered reads, so that a huge row group is never in memory at once.
+            file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            for group in range(file.num_row_groups):
+                rows = file.metadata.row_group(group).num_rows
+                if start >= rows:
+                    start -= rows
+                    continue
+                for batch in file.iter_batches(BATCH_ROWS, [group], use_threads=False):
+                    if start < len(batch):
+                        table = pa.Table.from_batches([batch.slice(start)])
+                        table.validate(full=True)  # a text column may hold bytes that are not
+                        yield table.rename_columns(self.schema.names)
+                    start = max(0, start - len(batch))
+
+
+def scan_parquet(location: Location, wanted: Wanted) -> Shard:
+    with location.fs.open_input_file(location.path) as source:
+        file = pq.ParquetFile(source)
+        schema, metadata = file.schema_arrow, file.metadata
+    names = match_names(schema.names, wanted.columns)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return ParquetShard(
+        rows=metadata.num_rows,
+        schema=pa.schema(field.with_name(name) for field, name in zip(schema, names, strict=True)),
+        decoded_bytes=sum(group.total_byte_size for group in groups),
+    )

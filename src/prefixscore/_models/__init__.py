@@ -1,1 +1,0 @@
-"""Networks beyond a causal language model, and the checkpoints that hold them."""

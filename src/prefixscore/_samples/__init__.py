@@ -1,1 +1,0 @@
-"""From one row to its training tensors. Needs a tokenizer, and no model or torch."""

@@ -1,0 +1,1 @@
+"""What every task is made of: the `Task` interface, rows and cells, and running one on a table."""

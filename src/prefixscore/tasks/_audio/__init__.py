@@ -1,0 +1,1 @@
+"""Audio-token rows in OmniVoice's format: their samples, its model, and its loss."""

@@ -1,0 +1,103 @@
+"""The audio-loss task: how well does an OmniVoice checkpoint restore masked audio tokens?"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from prefixscore._errors import RowError, UsageError, each
+from prefixscore._model import Model
+from prefixscore._table.losses import report_losses, tally_losses
+from prefixscore._table.task import Result, Row, Rows
+from prefixscore._text.rule import check_vocabulary
+from prefixscore.tasks._audio.config import read_audio_config
+from prefixscore.tasks._audio.sample import AudioSample
+from prefixscore.tasks._audio.task import AudioTask
+
+if TYPE_CHECKING:
+    from prefixscore.tasks._audio.model import AudioModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class AudioLossTask(AudioTask):
+    """Adds `loss`, `codebook_loss_sums` and `codebook_counts` to audio rows."""
+
+    _name = "audio-loss"
+    _defaults: ClassVar[Mapping[str, Any]] = {
+        "mask_ratio_range": (0.5, 0.5),
+        "drop_cond_ratio": 0,
+        "language_ratio": 1,
+        "instruct_ratio": 1,
+        "use_pinyin_ratio": 0,
+        "only_instruct_ratio": 0,
+    }
+
+    def _result_fields(self) -> list[pa.Field]:
+        return [
+            pa.field("loss", pa.float64()),
+            pa.field("codebook_loss_sums", pa.list_(pa.float64())),
+            pa.field("codebook_counts", pa.list_(pa.int32())),
+        ]
+
+    def _settings(self) -> dict[str, Any]:
+        settings = super()._settings()
+        del settings["settings num_audio_codebook"], settings["settings audio_mask_id"]
+        return settings  # the checkpoint fixes those two
+
+    def _check(self, model: Model) -> None:
+        for name, own in read_audio_config(model).fixed_settings.items():
+            if (asked := (self.settings or {}).get(name)) not in (None, own):
+                raise UsageError(f"the setting {name} is {asked}, but the checkpoint's is {own}")
+        _ = model.tokenizer
+
+    def _load(self, model: Model) -> None:
+        _audio_model(model)
+
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[AudioSample | RowError]:
+        settings = replace(self._parsed, **read_audio_config(model).fixed_settings)
+
+        def sample_of(row: Row) -> AudioSample:
+            sample, context = self._draw(model, row, settings), model.limits.context
+            if context and sample.length > context:
+                raise RowError(
+                    f"too long: {sample.length} tokens, but the model's context is {context}"
+                )
+            check_vocabulary(sample.input_ids[0, ~sample.audio_mask].max(initial=0), model.limits)
+            return sample
+
+        return each(sample_of, rows)
+
+    def _run(self, model: Model, rows: Sequence[AudioSample]) -> pa.Table:
+        audio, warnings = _audio_model(model), self._warnings(model)
+        return self._tabulate(
+            _as_row(sums, (sample.labels >= 0).sum(1), audio.config.weights, warnings)
+            for sample, sums in zip(rows, audio.loss_sums(rows), strict=True)
+        )
+
+    def _tally(self, table: pa.Table) -> Counter[str]:
+        losses = table[self.column_prefix + "loss"].drop_null().to_pylist()
+        return tally_losses(losses, [1] * len(losses))
+
+    def _report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+        return report_losses(totals, "rows")
+
+
+def _audio_model(model: Model) -> "AudioModel":
+    from prefixscore.tasks._audio.model import AudioModel
+
+    return model.keep(AudioModel, lambda: AudioModel(model))
+
+
+def _as_row(
+    sums: np.ndarray, counts: np.ndarray, weights: Sequence[float], warnings: list[str]
+) -> Result | RowError:
+    if not np.isfinite(sums).all():
+        return RowError("non-finite loss: the model gave NaN or infinity; try --dtype float32")
+    result: Result = {"codebook_loss_sums": sums.tolist(), "codebook_counts": counts.tolist()}
+    if not counts.any():
+        return result | {"warnings": [*warnings, "nothing masked: the row has no loss"]}
+    loss = np.average(sums / np.maximum(counts, 1), weights=weights)
+    return result | {"loss": float(loss), "warnings": warnings}

@@ -1,0 +1,124 @@
+"""An OmniVoice checkpoint: a transformers backbone with attention both ways, and audio heads."""
+
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from transformers import MODEL_MAPPING, AutoConfig
+
+from prefixscore._engine.paths import Limits
+from prefixscore._model import Model
+from prefixscore._model.source import Source
+from prefixscore.tasks._audio.config import read_audio_config
+from prefixscore.tasks._audio.sample import AudioSample
+
+
+class AudioModel:
+    def __init__(self, model: Model) -> None:
+        self.config = read_audio_config(model)
+        self._device, self._stats = model.device, model.stats
+        on_cpu = self._device.type == "cpu"
+        self._budget = model.options.max_batch_tokens or (1024 if on_cpu else 16384)
+        with model.loading("weights"):
+            weights = _read_weights(model.source)
+            self._backbone = self._load_backbone(weights, model.dtype).to(self._device)
+            self._embeddings = self._table(weights, "audio_embeddings.weight")
+            self._heads = self._table(weights, "audio_heads.weight")
+        model.limits = Limits(
+            getattr(self._backbone.config, "max_position_embeddings", None),
+            len(self._backbone.get_input_embeddings().weight),
+        )
+        self._lock = threading.Lock()
+
+    @torch.inference_mode()
+    def loss_sums(self, samples: Sequence[AudioSample]) -> NDArray[np.float64]:
+        """[samples, codebooks]: the cross-entropy, summed over the labelled cells."""
+        sums = np.zeros((len(samples), self.config.codebooks))
+        lengths = {i: len(s.audio_mask) for i, s in enumerate(samples) if (s.labels >= 0).any()}
+        with self._lock:
+            for batch in batches_within(lengths, self._budget):
+                states = self._hidden_states([samples[index] for index in batch])
+                for i, hidden in zip(batch, states, strict=True):
+                    sums[i] = self._cross_entropy(hidden[: lengths[i]], samples[i].labels)
+            self._stats.path_tokens += sum(lengths.values())
+            self._stats.computed_tokens += sum(lengths.values())
+        return sums
+
+    def _hidden_states(self, samples: Sequence[AudioSample]) -> Tensor:
+        embedded = [self._embed(sample) for sample in samples]
+        inputs = pad_sequence(embedded, batch_first=True)
+        count, longest, _ = inputs.shape
+        # A 4-D mask takes the place of the causal one. It hides only the padding.
+        mask = inputs.new_zeros(count, 1, 1, longest)
+        for row, sequence in zip(mask, embedded, strict=True):
+            row[..., len(sequence) :] = torch.finfo(mask.dtype).min
+        return self._backbone(
+            inputs_embeds=inputs, attention_mask=mask.expand(-1, -1, longest, -1), use_cache=False
+        ).last_hidden_state
+
+    def _embed(self, sample: AudioSample) -> Tensor:
+        """[length, hidden]. A sample's text comes before its audio."""
+        text = torch.as_tensor(sample.input_ids[0, ~sample.audio_mask], device=self._device)
+        audio = torch.as_tensor(sample.input_ids[:, sample.audio_mask], device=self._device)
+        codebooks = torch.arange(len(audio), device=self._device)[:, None]
+        frames = self._embeddings[codebooks, audio].sum(0)
+        return torch.cat([self._backbone.get_input_embeddings()(text), frames])
+
+    def _cross_entropy(self, hidden: Tensor, labels: NDArray[np.int64]) -> list[float]:
+        sums = []
+        for head, row in zip(self._heads, labels, strict=True):
+            positions = np.flatnonzero(row >= 0)
+            logits = functional.linear(hidden[torch.from_numpy(positions)].float(), head.float())
+            targets = torch.as_tensor(row[positions], device=self._device)
+            sums.append(functional.cross_entropy(logits, targets, reduction="sum"))
+        return torch.stack(sums).tolist()
+
+    def _load_backbone(self, weights: dict[str, Tensor], dtype: torch.dtype) -> Any:
+        config = AutoConfig.for_model(**self.config.backbone)
+        own = {k.removeprefix("llm."): v for k, v in weights.items() if k.startswith("llm.")}
+        backbone, report = MODEL_MAPPING[type(config)].from_pretrained(
+            None, config=config, state_dict=own, dtype=dtype, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"the checkpoint has no llm.{missing[0]}")
+        return backbone.eval()
+
+    def _table(self, weights: dict[str, Tensor], name: str) -> Tensor:
+        """[codebooks, vocabulary, hidden], from the codebooks' rows laid end to end."""
+        like = self._backbone.get_input_embeddings().weight
+        shape = self.config.codebooks * self.config.vocabulary, like.shape[1]
+        if name not in weights or weights[name].shape != shape:
+            raise ValueError(f"the checkpoint has no {name} of shape {shape}")
+        return weights[name].to(like).unflatten(0, (self.config.codebooks, -1))
+
+
+def batches_within(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
+    """Keys of like length, as many as fit the budget with padding. A longer one goes alone."""
+    batch: list[int] = []
+    for key in sorted(lengths, key=lambda key: lengths[key]):
+        if batch and (len(batch) + 1) * lengths[key] > budget:
+            yield batch
+            batch = []
+        batch.append(key)
+    if batch:
+        yield batch
+
+
+def _read_weights(source: Source) -> dict[str, Tensor]:
+    names = ["model.safetensors"]
+    if not source.file(names[0]) and (index := source.file("model.safetensors.index.json")):
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    weights: dict[str, Tensor] = {}
+    for name in names:
+        if (path := source.file(name)) is None:
+            raise ValueError(f"it has no {name}")
+        weights |= load_file(path)
+    return weights

@@ -1,0 +1,97 @@
+"""What the model reads for a decision. The state comes first, so all its questions share it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from prefixscore._engine.paths import Fan
+from prefixscore._engine.ragged import Ragged
+from prefixscore._errors import RowError, each, or_raise
+from prefixscore._model import Model
+from prefixscore._text import rule
+from prefixscore._text.tokenizer import Tokenizer
+from prefixscore.tasks._decide.questions import Question
+from prefixscore.tasks._score.ranking import ScoreRequest
+from prefixscore.tasks._score.task import ScoreTask
+
+_STATE_MARK = "[STATE]"
+_MESSAGE, _REPLY = "prefixscore-message", "prefixscore-reply"
+
+
+def zero_shot_prompts(
+    model: Model, state: str, questions: Sequence[Question], *, list_options: bool
+) -> list[ScoreRequest]:
+    """For each question, a prompt whose candidates' probabilities are its distribution."""
+    context = model.limits.context
+    if context and len(state) > context:  # refuse it before it is copied for every candidate
+        _check_length(len(model.tokenizer.encode([state])[0]), context, "the state has")
+    asked = each(lambda one: _prompt_and_replies(model, state, one, list_options), questions)
+    requests = []
+    for question, request in zip(questions, ScoreTask()._requests(model, asked), strict=True):
+        with _naming(question):
+            requests.append(or_raise(request))
+    return requests
+
+
+def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[Fan]:
+    """For each question, its candidates' paths in the form that AgentJev's heads are trained on."""
+    marked = state if state.startswith(_STATE_MARK) else f"{_STATE_MARK} {state}"
+    [opening] = model.tokenizer.encode([marked])
+    fans = []
+    for question in questions:
+        described = (f"\n[CANDIDATE] {text}" for text in question.descriptions)
+        asked, *endings = model.tokenizer.encode([f"\n[QUESTION] {question.text}", *described])
+        fan = Fan(np.concatenate([opening, asked]), Ragged.of(endings))
+        with _naming(question):
+            _check_length(fan.longest, model.limits.context, "a path has")
+            rule.check_vocabulary(max(fan.stem.max(), fan.branches.highest), model.limits)
+        fans.append(fan)
+    return fans
+
+
+def _prompt_and_replies(
+    model: Model, state: str, question: Question, list_options: bool
+) -> tuple[str, list[str]]:
+    # One line each, so that the end of the line ends the reply: "no" can lose to "no idea".
+    lines = [text.replace("\r", "\\r").replace("\n", "\\n") for text in question.descriptions]
+    message = f"{state}\n\nQuestion: {question.text}"
+    if list_options:
+        listed = sorted(lines) if question.type == "choice" else lines
+        message += "\nOptions:" + "".join(f"\n- {line}" for line in listed)
+    if not model.tokenizer.hf.chat_template:
+        return f"{message}\nAnswer:", [f" {line}\n" for line in lines]
+    before, between, after = model.keep("chat turn", lambda: _chat_turn(model.tokenizer))
+    return before + message + between, [line + after for line in lines]
+
+
+def _chat_turn(tokenizer: Tokenizer) -> tuple[str, str, str]:
+    """The template's text before a message, between it and the reply, and ending the reply.
+
+    A finished exchange is rendered, as a generation prompt may open a block of reasoning.
+    """
+    exchange = [{"role": "user", "content": _MESSAGE}, {"role": "assistant", "content": _REPLY}]
+    try:
+        text = tokenizer.hf.apply_chat_template(exchange, tokenize=False)
+    except Exception:  # a template may raise anything
+        text = ""
+    if _REPLY not in text:
+        text = tokenizer.chat_prompt(_MESSAGE) + _REPLY
+    before, found, rest = text.partition(_MESSAGE)
+    if not found:
+        raise RowError("chat template failed: it leaves the user's message out")
+    between, _, after = rest.partition(_REPLY)
+    return before, between, after.rstrip() or "\n"
+
+
+def _check_length(tokens: int, context: int | None, subject: str) -> None:
+    if context and tokens > context:
+        raise RowError(f"too long: {subject} {tokens} tokens, but the model's context is {context}")
+
+
+@contextmanager
+def _naming(question: Question) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise RowError(f"{error} (question {question.id!r:.60})") from None

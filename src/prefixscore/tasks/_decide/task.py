@@ -1,0 +1,195 @@
+"""The decide task: typed questions about a state, answered with distributions."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from prefixscore._engine.paths import joint_cost
+from prefixscore._errors import RowError, UsageError, each
+from prefixscore._model import Model
+from prefixscore._options import option
+from prefixscore._table.rows import read_rows
+from prefixscore._table.task import Prepared, Row, Rows, Task
+from prefixscore.tasks._decide.agentjev import built_in_head, check_backbone, hidden_state_engine
+from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
+from prefixscore.tasks._decide.head_files import HeadFiles, read_head_folder
+from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
+from prefixscore.tasks._decide.quality import Quality, judge
+from prefixscore.tasks._decide.questions import (
+    Answer,
+    Question,
+    parse_json,
+    parse_questions,
+    parse_state,
+)
+
+_ANSWER = {
+    "id": pa.string(),
+    "type": pa.string(),
+    "distribution": pa.list_(pa.struct({"key": pa.string(), "probability": pa.float64()})),
+    "value": pa.string(),
+    "probability": pa.float64(),
+    "description": pa.string(),
+    "top_probability": pa.float64(),
+    "margin": pa.float64(),
+    "score": pa.float64(),
+    "level": pa.int32(),
+    "legend": pa.list_(pa.string()),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionsTask(Task[Prepared]):
+    """A task over rows of a state and its questions."""
+
+    state_column: str = option("state", help="The column that holds the state.")
+    questions_column: str = option("questions", help="The column that holds the questions.")
+    questions: Sequence[Mapping[str, Any]] | None = field(default=None)
+    """The same questions for every row, in place of a column."""
+    gold_column: str | None = option(
+        None, help="The right answer to a row's one question, or a map of question id to answer."
+    )
+    list_options: bool = option(
+        False, help="Show the options in the zero-shot prompt. It misleads very small models."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            _ = self._fixed_questions
+        except RowError as error:
+            raise UsageError(str(error)) from None
+
+    @cached_property
+    def _fixed_questions(self) -> list[Question] | None:
+        return None if self.questions is None else parse_questions(self.questions)
+
+    def _required_columns(self) -> list[tuple[str, ...]]:
+        asked = self.questions_column if self.questions is None else None
+        return [(name,) for name in (self.state_column, asked, self.gold_column) if name]
+
+    def _questions_of(self, row: Row) -> list[Question]:
+        return self._fixed_questions or parse_questions(row[self.questions_column])
+
+    def _labelled_questions_of(self, row: Row) -> list[Question]:
+        questions = self._questions_of(row)
+        if not self.gold_column:
+            return questions
+        gold = row[self.gold_column]
+        if isinstance(gold, str) and gold.lstrip().startswith("{"):
+            gold = parse_json(gold, "bad gold")
+        if len(questions) == 1 and not (isinstance(gold, dict) and [*gold] == [questions[0].id]):
+            gold = {questions[0].id: gold}
+        if not isinstance(gold, dict):
+            raise RowError(
+                f"bad gold: {self.gold_column!r} must map each question's id to its gold"
+            )
+        return [replace(question, gold=gold.get(question.id)) for question in questions]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecideTask(QuestionsTask[DecideRequest]):
+    """Adds `answers` to rows of a state and its questions."""
+
+    _name = "decide"
+
+    head: str | None = option(None, help="A folder that `prefixscore fit` wrote for this model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.head is not None:  # a worker has another working directory
+            object.__setattr__(self, "head", os.path.abspath(os.path.expanduser(self.head)))
+
+    @cached_property
+    def _fitted_head(self) -> HeadFiles | None:
+        return read_head_folder(self.head) if self.head else None
+
+    def _head_for(self, model: Model) -> HeadFiles | None:
+        return self._fitted_head or built_in_head(model)
+
+    def _result_fields(self) -> list[pa.Field]:
+        return [pa.field("answers", pa.list_(pa.struct(_ANSWER)))]
+
+    def _settings(self) -> dict[str, Any]:
+        settings = super()._settings()
+        del settings["gold_column"]  # it changes only the summary
+        return settings | {"head": self._fitted_head.digest if self._fitted_head else None}
+
+    def _check(self, model: Model) -> None:
+        check_backbone(model)
+        if self._fitted_head:
+            self._fitted_head.check_fitted_on(model.identity())
+        self._head_for(model)
+
+    def _reads_logits(self, model: Model) -> bool:
+        return self._head_for(model) is None
+
+    def _load(self, model: Model) -> None:
+        hidden_state_engine(model)
+        if head := self._head_for(model):
+            loaded_head(model, head)
+
+    def _prepare(self, model: Model, rows: Rows) -> Iterator[DecideRequest | RowError]:
+        def request(row: Row) -> DecideRequest:
+            return self._encode(model, parse_state(row[self.state_column]), self._questions_of(row))
+
+        return each(request, rows)
+
+    def _request(self, model: Model, state: object, questions: object) -> DecideRequest:
+        """Check and tokenise a state and its questions, for `decide_requests`."""
+        return self._encode(model, parse_state(state), parse_questions(questions))
+
+    def _encode(self, model: Model, state: str, questions: list[Question]) -> DecideRequest:
+        if head := self._head_for(model):
+            return DecideRequest(questions, head_fans(model, state, questions), head)
+        prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
+        return DecideRequest(questions, [prompt.row.fan for prompt in prompts], None, prompts)
+
+    def _run(self, model: Model, rows: Sequence[DecideRequest]) -> pa.Table:
+        return self._tabulate(
+            result if isinstance(result, RowError) else {"answers": list(map(_as_struct, result))}
+            for result in decide_requests(model, rows)
+        )
+
+    def _cost(self, rows: Sequence[DecideRequest]) -> int:
+        return joint_cost([fan for row in rows for fan in row.fans])
+
+    def _tally(self, table: pa.Table) -> Counter[str]:
+        tally: Counter[str] = Counter()
+        answers = self.column_prefix + "answers"
+        for row in read_rows(table, [*self._columns(), answers]):
+            try:
+                questions = self._labelled_questions_of(row)
+            except RowError:
+                tally["bad gold"] += len(row[answers])
+                continue
+            for question, answer in zip(questions, row[answers], strict=True):
+                shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
+                predicted = [shares[key] for key in question.keys]
+                try:
+                    tally.update(judge(predicted, question.gold_distribution()))
+                except RowError:
+                    tally["bad gold"] += question.gold is not None
+        return tally
+
+    def _report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+        lines = []
+        if judged := totals["judged"]:
+            lines += [("Judged", f"{judged:,} questions with gold"), *Quality.of(totals).lines()]
+        if unusable := totals["bad gold"]:
+            why = "is neither a key nor a map of key to probability"
+            lines.append(("Not judged", f"{unusable:,} questions whose gold {why}"))
+        return lines
+
+
+def _as_struct(answer: Answer) -> dict[str, Any]:
+    struct = answer | {"distribution": list(answer["distribution"].items())}
+    if answer["type"] == "boolean":
+        struct["value"] = json.dumps(answer["value"])
+    return struct

@@ -1,0 +1,1 @@
+"""Instruction rows: their training samples, their loss, and a torch dataset."""

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+from fastapi.testclient import TestClient
+
+from prefixscore import Scorer
+from prefixscore._http.options import ServeOptions
+from prefixscore.tasks import DecideTask
+from tests.support import CASES, near, read_cases, save_model, tiny_module
+
+CHECKPOINT = str(CASES / "decision_tiny")
+STATE = "The parcel is late."
+QUESTIONS = [
+    {"id": "late", "type": "boolean", "question": "Is it late?"},
+    {"id": "team", "question": "Which team?", "options": {"b": "billing", "d": "delivery"}},
+    {"id": "urgency", "type": "score", "question": "How urgent?", "levels": ["not", "very"]},
+]
+ASKED = {"state": STATE, "questions": QUESTIONS}
+
+
+def assert_served_as(app, scorer):
+    with TestClient(app) as client:
+        [result] = client.post("/api/evaluate", json=ASKED).json()["results"]
+        scored = client.post("/api/score", json={"prompt": STATE, "candidates": [" yes"]})
+    expected = [near(answer["distribution"]) for answer in scorer.decide(STATE, QUESTIONS)]
+    assert [answer["distribution"] for answer in result["answers"]] == expected
+    assert scored.status_code == 200
+
+
+def test_a_fitted_head_is_served_over_its_own_backbone_only(
+    make_app, cli, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 2)
+    rows, head = tmp_path / "rows.jsonl", tmp_path / "head"
+    labelled = [QUESTIONS[1] | {"gold": "b"}]
+    rows.write_text(
+        "".join(json.dumps({"state": f"{n} days", "questions": labelled}) + "\n" for n in range(60))
+    )
+    assert cli("fit", rows, head, "--model", tiny_model, "--no-ray").status == 0
+    assert_served_as(make_app(options=ServeOptions(head=str(head))), Scorer(tiny_model, head=head))
+
+    other = save_model(tmp_path / "other", tiny_module(seed=1))
+    refused = cli("serve", "--model", other, "--head", head, "--port=0")
+    assert (refused.status, "was fitted on" in refused.err) == (2, True)
+
+
+def test_the_options_are_listed_on_request(make_app, tiny_model):
+    listing = Scorer(tiny_model, task=DecideTask(list_options=True))
+    assert_served_as(make_app(options=ServeOptions(list_options=True)), listing)
+
+
+def test_an_agentjev_checkpoint_gives_the_reference_distributions(client):
+    cases = read_cases("decisions.jsonl")
+    requests = [{"state": case["state"], "questions": case["questions"]} for case in cases]
+    together = client.post("/api/evaluate", json={"model": CHECKPOINT, "requests": requests}).json()
+
+    for case, request, result in zip(cases, requests, together["results"], strict=True):
+        alone = client.post("/api/evaluate", json=request | {"model": CHECKPOINT}).json()
+        for answers in (result["answers"], alone["results"][0]["answers"]):
+            assert {answer["id"]: answer["distribution"] for answer in answers} == {
+                name: pytest.approx(shares, abs=1e-4) for name, shares in case["expected"].items()
+            }
+
+
+def test_such_a_checkpoint_refuses_to_score(client):
+    row = {"model": CHECKPOINT, "prompt": "a", "candidates": ["b"]}
+    reply = client.post("/api/score", json=row)
+    assert reply.status_code == 400
+    assert "cannot give log-probabilities" in reply.json()["error"]
+
+
+def test_a_causal_model_answers_as_the_scorer_does(client, scorer, tiny_model):
+    reply = client.post("/api/evaluate", json={"requests": [ASKED | {"id": "a"}, ASKED]}).json()
+
+    assert (reply["api_version"], reply["model"]) == ("agentjev.decision.v1", tiny_model)
+    assert [result["id"] for result in reply["results"]] == ["a", "1"]
+    expected = scorer.decide(STATE, QUESTIONS)
+    for found, answer in zip(reply["results"][1]["answers"], expected, strict=True):
+        assert found.keys() == answer.keys()
+        assert found["distribution"] == near(answer["distribution"])
+    usage = reply["usage"]
+    assert usage.pop("wall_ms") > 0
+    assert 0 < usage.pop("backbone_input_tokens") < usage.pop("input_path_tokens") / 2
+    assert usage == {
+        "questions": 6,
+        "candidate_paths": 12,
+        "shared_prefix_states": 2,
+        "shared_prefix_questions": 6,
+        "generated_tokens": 0,
+    }
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        ("/api/evaluate", {"questions": QUESTIONS}, "state"),
+        ("/api/evaluate", {"state": STATE}, "questions"),
+        ("/api/evaluate", ASKED | {"questions": [{"id": "mine", "type": "rank"}]}, "'mine'"),
+        ("/api/evaluate", {"requests": [ASKED, ASKED | {"state": " "}]}, "requests.1: bad state"),
+        ("/api/evaluate", {"requests": [ASKED], **ASKED}, "either"),
+        ("/api/evaluate", {"requests": []}, "requests"),
+        ("/v1/systemone", {"state": STATE, "questions": {"mine": {"type": "box"}}}, "mine.type"),
+        ("/v1/systemone", {"state": STATE, "questions": {"mine": {"type": "noul"}}}, "'mine'"),
+        ("/v1/systemone", {"state": STATE, "questions": {"mine": {"type": "score"}}}, "criteria"),
+    ],
+)
+def test_a_malformed_request_is_told_what_is_wrong(client, route, body, words):
+    reply = client.post(route, json=body)
+    assert reply.status_code in (400, 422)
+    assert words in reply.json()["error"]
+
+
+def test_a_state_is_not_copied_for_more_options_than_the_limits_allow(client):
+    question = {"question": "Which?", "options": list(map(str, range(255)))}
+    many = client.post("/api/evaluate", json={"state": STATE, "questions": [question] * 65})
+    assert (many.status_code, "--max-candidates" in many.text) == (400, True)
+    long = client.post("/api/evaluate", json={"state": "a" * 10**6, "questions": [question]})
+    assert (long.status_code, "--max-path-chars" in long.text) == (413, True)

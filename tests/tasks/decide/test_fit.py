@@ -1,0 +1,200 @@
+import json
+import pickle
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from prefixscore import Scorer, UsageError
+from prefixscore._cli.app import run
+from prefixscore.tasks import DecideTask, ScoreTask
+from prefixscore.tasks._decide.fitting.examples import Example, split_by_state
+from prefixscore.tasks._decide.fitting.train import fit_temperatures
+from prefixscore.tasks._decide.head import CandidateHead
+from tests.support import CASES, save_model, tiny_module
+
+TOPICS = {"billing": "refund refund refund refund", "delivery": "parcel parcel parcel parcel"}
+TEAM = {"id": "team", "question": "Team?", "options": {name: name for name in TOPICS}}
+COIN = {"id": "coin", "type": "score", "question": "Luck?", "levels": ["no", "some", "yes"]}
+SOFT = {"0": 0.6, "1": 0.1, "2": 0.3}
+
+
+def write_rows(path, count, *more):
+    teams = [list(TOPICS)[number % 2] for number in range(count)]
+    rows = [
+        {
+            "state": f"{number} {TOPICS[team]}",
+            "questions": [TEAM | {"gold": team}, COIN | {"gold": SOFT}],
+        }
+        for number, team in enumerate(teams)
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in (*rows, *more)))
+    return path
+
+
+def description(head):
+    return json.loads((head / "head.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory, tiny_model):
+    """A head's folder, and the command that wrote it. One row has no gold."""
+    folder = tmp_path_factory.mktemp("fit")
+    rows = write_rows(folder / "rows.jsonl", 120, {"state": "s", "questions": [TEAM]})
+    command = ["fit", str(rows), str(folder / "head"), "--model", tiny_model, "--no-ray"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 10)
+        assert run(command) == 0
+    return folder / "head", command
+
+
+@pytest.fixture
+def head(fitted, tmp_path):
+    return shutil.copytree(fitted[0], tmp_path / "head", ignore=shutil.ignore_patterns("vectors"))
+
+
+def test_a_head_learns_hard_and_soft_labels(head, tiny_model):
+    scorer = Scorer(tiny_model, head=head)
+    for name, words in TOPICS.items():
+        team, coin = scorer.decide(f"777 {words}", [TEAM, COIN])
+        assert team["value"] == name
+        assert coin["distribution"] == pytest.approx(SOFT, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["head", "zero_shot"])
+def test_the_report_is_what_decide_gives_on_the_held_out_states(
+    fitted, cli, tiny_model, tmp_path, kind
+):
+    rows = pq.read_table(fitted[0] / "vectors").to_pylist()
+    held_out = [row for row in rows if not row["error"] and row["state_draw"] < 0.1]
+    lines = [json.dumps({"state": r["state"], "questions": r["questions"]}) for r in held_out]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    head = ["--head", fitted[0]] if kind == "head" else []
+    done = cli(
+        "decide", tmp_path / "in.jsonl", tmp_path / "out", "--model", tiny_model, "--no-ray", *head
+    )
+    printed = dict(line.split("  ", 1) for line in done.out.splitlines())
+    report = description(fitted[0])["report"][kind]
+    assert report["questions"] == 2 * len(held_out)
+    for label in ("Log loss", "Brier score", "Calibration error"):
+        expected = report[label.lower().replace(" ", "_")]
+        assert float(printed[label]) == pytest.approx(expected, abs=2e-3)
+
+
+def test_fitting_again_changes_nothing(fitted, cli):
+    head, command = fitted
+    before = {path: path.stat().st_mtime_ns for path in head.rglob("*.*")}
+    done = cli(*command)
+    assert done.status == 0
+    assert "question 'team': it has no gold" in done.out
+    assert "zero-shot" in done.out and "Calibration error" in done.out
+    assert {path: path.stat().st_mtime_ns for path in head.rglob("*.*")} == before
+
+
+def test_a_head_is_not_replaced_or_mixed_with_other_files(fitted, head, cli):
+    _, rows, _, *model = fitted[1]
+    done = cli("fit", rows, head, *model)
+    assert done.status == 2 and "already holds a head" in done.err
+    done = cli("fit", rows, model[1], *model, "--overwrite")
+    assert done.status == 2 and "choose a new or empty folder" in done.err
+
+
+def test_too_few_states_are_refused(cli, tiny_model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", 9)
+    done = cli("fit", rows, tmp_path / "head", "--model", tiny_model, "--no-ray")
+    assert done.status == 2 and "only 9 different states" in done.err
+
+
+def test_columns_label_fixed_questions_over_an_agentjev_backbone(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 1)
+    lines = [f"{n} {words},{team}\n" for n in range(10) for team, words in TOPICS.items()]
+    (tmp_path / "rows.csv").write_text("state,label\n" + "".join(lines))
+    (tmp_path / "questions.json").write_text(json.dumps([TEAM]))
+    model, head = CASES / "decision_tiny", tmp_path / "head"
+    labels = ["--questions-file", tmp_path / "questions.json", "--gold-column", "label"]
+    elsewhere = ["--vectors", tmp_path / "vectors", "--no-ray"]
+    assert (
+        cli("fit", tmp_path / "rows.csv", head, "--model", model, *labels, *elsewhere).status == 0
+    )
+    assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
+    assert description(head)["report"]["zero_shot"] is None
+    assert Scorer(model, head=head).decide("s", [TEAM]) != Scorer(model).decide("s", [TEAM])
+
+
+def test_a_head_goes_with_any_task(head, tiny_model, scorer):
+    expected = Scorer(tiny_model, task=DecideTask(head=head)).decide("s", [TEAM])
+    both = Scorer(tiny_model, task=ScoreTask(), head=head)
+    assert both.decide("s", [TEAM]) == expected != scorer.decide("s", [TEAM])
+    assert both.score("a", ["b", "c"]).best == scorer.score("a", ["b", "c"]).best
+
+
+def test_a_used_task_reaches_a_worker_without_its_weights(head, tiny_model, monkeypatch):
+    monkeypatch.chdir(head.parent)
+    task = DecideTask(head="head")
+    expected = Scorer(tiny_model, task=task).decide("s", [TEAM])
+    monkeypatch.chdir(tiny_model)
+    sent = pickle.dumps(task)
+    assert len(sent) < 2000
+    assert Scorer(tiny_model, task=pickle.loads(sent)).decide("s", [TEAM]) == expected
+
+
+def test_a_head_follows_its_backbone_but_refuses_another(head, tiny_model, cli, tmp_path):
+    assert Scorer(shutil.copytree(tiny_model, tmp_path / "moved"), head=head).decide("s", [TEAM])
+    other = save_model(tmp_path / "other", tiny_module(seed=1))
+    rows = CASES / "decisions.jsonl"
+    done = cli("decide", rows, tmp_path / "out", "--model", other, "--head", head, "--no-ray")
+    assert done.status == 2 and f"was fitted on {tiny_model}" in done.err
+
+
+def test_a_resume_refuses_a_changed_head_but_not_a_moved_one(head, tiny_model, cli, tmp_path):
+    job = ["decide", CASES / "decisions.jsonl", tmp_path / "out", "--model", tiny_model, "--no-ray"]
+    assert cli(*job, "--head", head).status == 0
+    head = head.rename(tmp_path / "moved")
+    assert cli(*job, "--head", head).status == 0
+    warmer = description(head) | {"temperatures": {"choice": 9}}
+    (head / "head.json").write_text(json.dumps(warmer))
+    done = cli(*job, "--head", head)
+    assert done.status == 2 and "--head was" in done.err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("head.json", None, "a folder that `prefixscore fit` wrote"),
+        ("head.json", "{", "is damaged"),
+        ("head.json", '{"format_version": 2}', "a newer prefixscore"),
+        ("head.safetensors", None, "No such file"),
+        ("head.safetensors", "other", "not the file that was saved"),
+    ],
+)
+def test_a_damaged_head_is_a_clear_error(head, tiny_model, name, content, complaint):
+    (head / name).unlink()
+    if content:
+        (head / name).write_text(content)
+    with pytest.raises(UsageError, match=complaint):
+        Scorer(tiny_model, head=head)
+
+
+@pytest.mark.parametrize("low", [0.0, 0.05, 0.5])
+@pytest.mark.parametrize("states", [10, 37])
+def test_every_split_has_states_of_its_own(states, low):
+    draws = [low + index / 1000 for index in range(states)] * 2
+    splits = split_by_state([Example("choice", None, None, None, draw) for draw in draws])
+    held = [{example.draw for example in split} for split in vars(splits).values()]
+    assert all(held) and sum(map(len, held)) == states
+    assert sum(map(len, vars(splits).values())) == len(draws)
+
+
+def test_each_type_gets_its_own_temperature():
+    torch.manual_seed(0)
+    head = CandidateHead(8, 4, 1, 4).eval()
+    head.scorer.fc2.weight.data *= 30
+    sets = [torch.randn(2 + index % 3, 8) for index in range(300)]
+    examples = [
+        Example(kind, vectors, (logits / temperature).softmax(0), None, 0)
+        for kind, temperature in (("choice", 2.0), ("score", 0.5))
+        for vectors, logits in zip(sets, head.infer(sets), strict=True)
+    ]
+    expected = {"boolean": 1, "choice": 2, "score": 0.5}
+    assert fit_temperatures(head, examples) == pytest.approx(expected, rel=0.1)

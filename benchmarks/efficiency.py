@@ -8,12 +8,13 @@ import torch
 
 from prefixscore import Scorer
 from prefixscore._engine.forest import scoring_forest
+from prefixscore.tasks import ScoreTask
 
 
 def necessary_flops(scorer: Scorer, table: pa.Table) -> float:
     """The weights on every node, the head on read nodes, and attention over ancestors."""
     model = scorer._model
-    requests = scorer._task._prepare(model, table.to_pylist())
+    requests = scorer.prepare(ScoreTask(), table.to_pylist())
     forest = scoring_forest([request.row.fan for request in requests])
     backbone = model.engine.backbone
     config = backbone.config

@@ -30,7 +30,8 @@ class Field:
 
     def __init__(self, name: str, device: str, batch_sizes: list[int]) -> None:
         self.scorer = Scorer(name, device=device)
-        self.device, self.dtype = self.scorer._model.device, self.scorer._model.dtype
+        info = self.scorer.info
+        self.device, self.dtype = torch.device(info.device), getattr(torch, info.dtype)
         self.fork = KVFork(name, self.device, self.dtype)
         self.batch_sizes, self.hf, self.harness = batch_sizes, None, None
         if importlib.util.find_spec("lm_eval"):
@@ -172,7 +173,8 @@ def main() -> None:
             texts = [text for row in rows for text in (row["prompt"], *row["candidates"])]
             model = workloads.save_random_model(Path(folder), workloads.QWEN3_06B, texts)
         field = Field(model, arguments.device, arguments.lm_eval_batch_sizes)
-        print(f"{field.device}, {field.dtype}, {field.scorer.mode}: {field.scorer.mode_reason}")
+        info = field.scorer.info
+        print(f"{info.device}, {info.dtype}, {info.mode}, {info.kernel}: {info.reason}")
         results = {}
         for name, table in tables.items():
             results[name] = measure(field, table, counts[name], arguments.runs)

@@ -4,7 +4,15 @@ The public API is what `__all__` lists here and in `tasks`, `samples`, `harness`
 """
 
 from prefixscore._errors import RowError, UsageError
-from prefixscore._scorer import Scorer
+from prefixscore._scorer import ModelInfo, Scorer
 from prefixscore.tasks._score.results import CandidateScore, Scores, TokenScore
 
-__all__ = ["CandidateScore", "RowError", "Scorer", "Scores", "TokenScore", "UsageError"]
+__all__ = [
+    "CandidateScore",
+    "ModelInfo",
+    "RowError",
+    "Scorer",
+    "Scores",
+    "TokenScore",
+    "UsageError",
+]

@@ -6,6 +6,8 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+NOT_FINITE = "the model gave NaN or infinity; try --dtype float32"
+
 
 class RowError(ValueError):
     """One row cannot be scored; the others are not affected.

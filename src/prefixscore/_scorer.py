@@ -1,23 +1,39 @@
 """The one class that Python programs, the batch pool and the HTTP endpoint all run."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import pyarrow as pa
 
-from prefixscore._engine.paths import Stats
-from prefixscore._errors import or_raise
+from prefixscore._engine.paths import Method, Stats
+from prefixscore._errors import RowError, or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
-from prefixscore._table.run import Overlapped, in_turn, run_table
-from prefixscore._table.task import Task
+from prefixscore._table.run import run_table
+from prefixscore._table.schedules import Overlapped, Schedule, in_turn
+from prefixscore._table.task import Prepared, Row, Task
 from prefixscore.tasks._decide.answers import decide_requests
 from prefixscore.tasks._decide.task import DecideTask
 from prefixscore.tasks._score.ranking import Normalize
 from prefixscore.tasks._score.results import Scores, score_requests
 from prefixscore.tasks._score.task import ScoreTask
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo(Method):
+    name: str
+    """The Hub name, or the folder's absolute path."""
+    revision: str | None
+    """The commit on the Hub."""
+    device: str
+    dtype: str
+    context: int | None
+    batch_tokens: int
+    """The tokens in one pass, or 0 if nothing is shared."""
+    gives_log_probs: bool
+    """False where no output layer is loaded, as with an AgentJev checkpoint."""
 
 
 class Scorer:
@@ -66,12 +82,14 @@ class Scorer:
             task = self._decider
         self._task = task or ScoreTask()
         tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
+        if self._decider.questions is not None:  # `decide` is given its own
+            self._decider = replace(self._decider, questions=None)
         for needed in tasks:
-            needed._check(self._model)
+            needed.check(self._model)
         for needed in tasks:
-            needed._load(self._model)
+            needed.load(self._model)
         on_gpu = self._model.running and self._model.device.type == "cuda"
-        self._schedule = Overlapped() if on_gpu else in_turn
+        self._schedule: Schedule = Overlapped() if on_gpu else in_turn
 
     @property
     def stats(self) -> Stats:
@@ -89,9 +107,19 @@ class Scorer:
         return self._model.method.reason
 
     @property
-    def kernel(self) -> str | None:
-        """Either "fused" or "tiled" in the shared mode, and else None."""
-        return self._model.method.kernel
+    def info(self) -> ModelInfo:
+        """What is loaded, and how it runs."""
+        model = self._model
+        return ModelInfo(
+            **asdict(model.method),
+            name=model.source.name,
+            revision=model.source.commit,
+            device=str(model.device),
+            dtype=str(model.dtype).removeprefix("torch."),
+            context=model.limits.context,
+            batch_tokens=model.running.pass_tokens if model.running else 0,
+            gives_log_probs=bool(model.running and model.running.gives_log_probs),
+        )
 
     def score(
         self,
@@ -111,20 +139,30 @@ class Scorer:
             normalize=normalize,
             truncate=truncate,
             chat=chat,
+            candidates=candidates,  # type: ignore[arg-type]
         )
-        task._load(self._model)
-        [scores] = score_requests(self._model, [task._request(self._model, prompt, candidates)])
-        return or_raise(scores)
+        [request] = self.prepare(task, [{"prompt": prompt, "candidates": None}])
+        return or_raise(*score_requests(self._model, [or_raise(request)]))
 
     def decide(
         self, state: str | Mapping[str, Any] | Sequence[Any], questions: Sequence[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
         """Answer typed questions about `state`, in order. A bad one raises `RowError`."""
-        self._decider._load(self._model)
-        request = self._decider._request(self._model, state, questions)
-        [answers] = decide_requests(self._model, [request])
-        return or_raise(answers)
+        task = self._decider
+        [request] = self.prepare(
+            task, [{task.state_column: state, task.questions_column: questions}]
+        )
+        return or_raise(*decide_requests(self._model, [or_raise(request)]))
 
     def __call__(self, table: pa.Table) -> pa.Table:
         """`table` with the task's columns added. A bad row gets an `error` and null results."""
         return run_table(self._task, self._model, table, self._schedule)
+
+    def prepare(self, task: Task[Prepared], rows: Iterable[Row]) -> list[Prepared | RowError]:
+        """`task.prepare` on this model, for callers that gather their own batches."""
+        task.load(self._model)
+        return list(task.prepare(self._model, rows))
+
+    def run(self, task: Task[Prepared], rows: Sequence[Prepared]) -> Any:
+        """`task.run` on this model: one batch of prepared rows, which share their prefixes."""
+        return task.run(self._model, rows)

@@ -17,13 +17,15 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import resolve_max_length
 from tqdm import tqdm
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from prefixscore._engine.paths import Fan
+from prefixscore._engine.paths import BranchScores, Fan
 from prefixscore._errors import RunError, UsageError
+from prefixscore._model import Model
 from prefixscore._scorer import Scorer
 from prefixscore._text.joins import Joins
 from prefixscore._text.tokenizer import Tokenizer
+from prefixscore.tasks import ScoreTask, Task
 
 __all__ = ["PrefixScoreLM"]
 
@@ -31,6 +33,13 @@ _Ids = Sequence[int] | np.ndarray
 _DTYPE_ALIASES: dict[Any, Any] = {"float": "float32", "half": "float16"}
 _MOST_PATH_TOKENS = 1 << 22
 _PASSES_PER_CALL = 16
+
+
+class _TokenScores(ScoreTask):
+    """lm-eval has its own rule for tokenising, so only the scoring is left."""
+
+    def run(self, model: Model, rows: Sequence[Any]) -> BranchScores:
+        return model.engine.score(rows)
 
 
 @register_model("prefixscore")
@@ -70,17 +79,17 @@ class PrefixScoreLM(TemplateLM):
             max_batch_tokens=max_batch_tokens,
             prefix_cache_mb=prefix_cache_mb,
         )
-        model = self._scorer._model
-        self._engine, self._add_bos = model.engine, add_bos_token
-        self._prefix_token = prefix_token_id
+        self._add_bos, self._prefix_token = add_bos_token, prefix_token_id
+        info = self._scorer.info
+        hub_options = {"revision": info.revision, "trust_remote_code": trust_remote_code}
         self.tokenizer = AutoTokenizer.from_pretrained(
-            model.source.name,
-            revision=model.source.commit,
-            trust_remote_code=trust_remote_code,
+            info.name,
+            **hub_options,
             **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
         )
         self._bare = Tokenizer(self.tokenizer)
-        self.max_length = max_length or resolve_max_length(model.config, self.tokenizer)
+        config = AutoConfig.from_pretrained(info.name, **hub_options)
+        self.max_length = max_length or resolve_max_length(config, self.tokenizer)
 
     @property
     def eot_token_id(self) -> int:
@@ -186,8 +195,9 @@ class PrefixScoreLM(TemplateLM):
         return [self._encode_pair(context, ending) for ending in endings]
 
     def _score(self, pairs: Iterable[tuple[_Ids, _Ids]]) -> Iterator[tuple[float, bool]]:
+        task: Task[Any] = _TokenScores()
         for fans in self._batches(self._path(*pair) for pair in pairs):
-            scores = self._engine.score(fans)
+            scores = self._scorer.run(task, fans)
             if not np.isfinite(totals := scores.totals()).all():
                 raise RunError("the model gave NaN or infinity; try dtype=float32")
             greedy = np.logical_and.reduceat(scores.greedy, scores.offsets[:-1])
@@ -204,7 +214,7 @@ class PrefixScoreLM(TemplateLM):
 
     def _batches(self, fans: Iterable[Fan]) -> Iterator[list[Fan]]:
         """Bounded in memory, and in work, so that the progress bar and the request cache move."""
-        most_new = _PASSES_PER_CALL * (self._engine.pass_tokens or 64)
+        most_new = _PASSES_PER_CALL * (self._scorer.info.batch_tokens or 64)
         batch: list[Fan] = []
         held = new = 0
         for fan in fans:

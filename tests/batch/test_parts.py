@@ -15,6 +15,7 @@ from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
 from prefixscore._model import Model, ModelOptions
 from prefixscore._table import run as table_run
+from prefixscore._table.schema import input_columns
 from prefixscore.tasks import AudioLossTask, DecideTask, LossTask, ScoreTask
 from tests.batch.jobs import assert_complete, save_rows, written
 from tests.support import CASES, TEXT, read_cases
@@ -52,7 +53,7 @@ def test_a_gpus_parts_have_about_as_many_tokens_whatever_the_rows(
 def test_parts_are_sized_without_weights_and_leave_no_gpu_idle(
     task, model, row, tiny_model, tmp_path
 ):
-    row = {name: row[name] for name in task._columns() if name in row}
+    row = {name: row[name] for name in input_columns(task) if name in row}
     (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 800)
     inputs = scan_inputs(parse_location(str(tmp_path / "rows.jsonl")), task)
     model = Model(ModelOptions(str(CASES / model) if model else tiny_model))

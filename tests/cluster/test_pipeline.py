@@ -15,7 +15,7 @@ from prefixscore._batch.job import JobOptions
 from prefixscore._cli.batch import run_batch
 from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError
-from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs, save_rows, some_rows, written
@@ -30,7 +30,7 @@ def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
 
     @dataclass(frozen=True, kw_only=True)
     class Deadly(ScoreTask):
-        def _load(self, model):
+        def load(self, model):
             pass  # the first batch loads it, so an actor that dies at once starts sooner
 
         def _cells(self, row):
@@ -71,6 +71,7 @@ def test_s3_in_and_out_with_two_actors(shared_ray, bucket, cli, tiny_model, scor
     pq.write_table(rows.slice(0, 30), "data/in/a.parquet", filesystem=store.fs)
     with store.fs.open_output_stream("data/in/b.jsonl") as file:
         file.write(rows.slice(30).to_pandas().to_json(orient="records", lines=True).encode())
+    assert len(find_files(parse_location(f"{bucket}/i*/*.parquet"), None)) == 1
     command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model]
 
     run = cli(*command, "--rows-per-part", 7, "--actors", 2)
@@ -111,7 +112,7 @@ GPUS = [{"CPU": 0}, {"CPU": 8, "GPU": 1}, {"CPU": 32, "GPU": 4}]
         (GPUS[:1], "cuda", {"actors": 8}, True, Pool(1, 8, 4, 1)),
         ([{"CPU": 96, "GPU": 2}], "cpu", {"gpus_per_actor": 1}, False, Pool(2, 2, 8, 1)),
         ([{"CPU": 1, "GPU": 1}], "cuda", {"gpus_per_actor": 0.3}, False, Pool(3, 3, 0.333, 0.3)),
-        (GPUS, "cpu", {}, True, Pool(5, None, 8, 0)),
+        (GPUS[:2], "cpu", {}, True, Pool(1, None, 8, 0)),
     ],
 )
 def test_the_pool_fits_the_cluster(nodes, device, options, can_grow, pool):

@@ -6,9 +6,9 @@ import threading
 import httpx
 import pytest
 
+from prefixscore._http import tasks
 from prefixscore._http.batcher import Batcher
 from prefixscore._http.metrics import Metrics
-from prefixscore._http.routes import score
 from prefixscore.tasks._score.results import score_requests
 from tests.support import near
 
@@ -56,7 +56,7 @@ async def server(make_app, monkeypatch):
         held.queued += 1
         return submit(batcher, jobs)
 
-    monkeypatch.setattr(score, "score_requests", held.run)
+    monkeypatch.setattr(tasks, "score_requests", held.run)
     monkeypatch.setattr(Batcher, "submit", counted)
     transport = httpx.ASGITransport(make_app(metrics=held, max_queue=12))
     async with httpx.AsyncClient(transport=transport, base_url="http://test") as held.client:

@@ -2,6 +2,7 @@ import json
 
 import pyarrow as pa
 import pytest
+from fastapi import APIRouter
 from fastapi.testclient import TestClient
 
 ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
@@ -95,3 +96,18 @@ def test_the_key_guards_every_route_but_health_and_the_page(make_app):
                 assert (reply.status_code, "API key" in reply.json()["error"]) == (401, True)
             assert client.request(method, path, headers=right).status_code != 401
         assert [client.get(path).status_code for path in ("/", "/health")] == [200, 200]
+
+
+def test_a_new_route_gets_the_limits_and_traces_by_being_declared(make_app):
+    app, router = make_app(max_body_mb=0.001, max_json_depth=2), APIRouter(prefix="/v9")
+
+    @router.post("/new/{name}", include_in_schema=False)
+    def new(name: str, body: dict):
+        return {}
+
+    app.include_router(router)
+    with TestClient(app) as client:
+        bodies = [{}, {"text": "x" * 2000}, {"a": [[[]]]}]
+        assert [client.post("/v9/new/x", json=b).status_code for b in bodies] == [200, 413, 400]
+        assert client.post("/v9/unknown", content=b"{").status_code == 404
+        assert [t["status"] for t in client.get("/api/backend-traces").json()] == [400, 413, 200]

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixscore import RowError, UsageError
-from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._inputs.scan import RowReader, scan_inputs
 from prefixscore._table.rows import READ_ERROR, parse_list, read_rows
 from prefixscore.tasks import ScoreTask
@@ -218,3 +218,23 @@ def test_tiny_files_are_packed_and_integer_labels_are_text(score, tmp_path, scor
         pq.read_table(tmp_path / "out")["best"].to_pylist()
         == [scorer.score("Stars: ", ["1", "25"]).best] * 100
     )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("", "a/b/three a/two one"),
+        ("*.csv", "one"),
+        ("**.csv", "one"),
+        ("**/t*.csv", "a/b/three a/two"),
+        ("[ab]", "a/b/three a/two"),
+        ("_*/*.csv", "_staging/four"),
+        ("nowhere/*.csv", ""),
+    ],
+)
+def test_globs_skip_hidden_names_unless_they_ask_for_them(pattern, found, tmp_path):
+    for name in ("one", "a/two", "a/b/three", "a/.two", "_staging/four"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.csv").touch()
+    files = find_files(parse_location(f"{tmp_path}/{pattern}"), None)
+    assert [str(file.location) for file in files] == [f"{tmp_path}/{n}.csv" for n in found.split()]

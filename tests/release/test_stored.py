@@ -28,7 +28,9 @@ def resume(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     revision = json.loads((tmp_path / "float32" / "_manifest.json").read_text())["revision"]
     model = ["--model", "distilbert/distilgpt2", "--revision", revision, "--no-ray"]
-    return lambda *more: cli("score", "/proc/self/cwd/rows.jsonl", *more, *model)
+    return lambda *more, source="rows.jsonl": cli(
+        "score", f"/proc/self/cwd/{source}", *more, *model
+    )
 
 
 def test_an_unfinished_job_resumes_in_its_own_format(resume, tmp_path):
@@ -60,3 +62,9 @@ def test_a_fitted_head_gives_the_answers_that_it_gave():
     answers = scorer.decide(stored["state"], stored["questions"])
     for answer, expected in zip(answers, stored["answers"], strict=True):
         assert answer["distribution"] == near(expected["distribution"])
+
+
+def test_an_unfinished_job_that_garbled_its_input_is_refused(resume, tmp_path):
+    shutil.copy(CASES / "inputs" / "cyrillic.csv", tmp_path)
+    run = resume(tmp_path / "cyrillic", source="cyrillic.csv")
+    assert run.status == 2 and "cyrillic.csv. It is now read as cp1251" in run.err

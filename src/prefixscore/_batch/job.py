@@ -7,13 +7,14 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from prefixscore._batch.executor import Executor
-from prefixscore._batch.manifest import Manifest, differences
+from prefixscore._batch.manifest import Manifest, correction_since, differences
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
 from prefixscore._batch.parts import rows_per_part
 from prefixscore._batch.stages import Plan, read_receipt
 from prefixscore._batch.summary import Summary, summarize
 from prefixscore._engine.paths import Method
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.formats.text import ENCODING_HELP
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model, ModelOptions
@@ -26,6 +27,7 @@ from prefixscore._table.task import Task
 class JobOptions:
     overwrite: bool = option(False, help="Start afresh, removing what prefixscore wrote to OUTPUT.")
     strict: bool = option(False, help="Exit with 1 if any row fails.")
+    encoding: str | None = option(None, help=ENCODING_HELP)
     no_ray: bool = option(False, help="Run in this process, without Ray.")
     actors: int | None = option(
         None, minimum=1, help="Model replicas. Default: one a GPU, or one for every 8 CPUs."
@@ -53,10 +55,10 @@ def run_job(
 ) -> Summary:
     """Run or resume a job. `on_progress` gets the summary so far and the number of all rows."""
     output = OutputFolder(parse_location(destination))
-    inputs = scan_inputs(parse_location(source), task, output.location)
+    inputs = scan_inputs(parse_location(source), task, output.location, encoding=options.encoding)
     model = Model(model_options)
-    task._check(model)
-    manifest = _describe(inputs, model, task)
+    task.check(model)
+    manifest = asked = _describe(inputs, model, task)
 
     with output.locked():
         stored = output.read_manifest()
@@ -67,8 +69,11 @@ def run_job(
         resuming = manifest is stored
         summary, pending = _take_stock(output, manifest, task) if resuming else (Summary(), None)
 
-        if pending and task._reads_logits(model):
-            _check_same_rule(manifest, output)
+        if pending and (correction := correction_since(manifest, asked, model)):
+            raise UsageError(
+                f"{output.location} holds an unfinished job {correction}, so new parts would not "
+                "match. Finish it with the release that began it, or start afresh with --overwrite"
+            )
         if pending != []:
             with start_executor(model) as executor:
                 if not resuming:
@@ -98,15 +103,16 @@ def run_job(
 def _describe(inputs: Inputs, model: Model, task: Task[Any]) -> Manifest:
     """The job as it is asked for. Its parts and an automatic dtype depend on where it runs."""
     return Manifest(
-        task=task._name,
+        task=task.name,
         **model.identity(),
         dtype=model.options.dtype,
-        settings=json.loads(json.dumps(task._settings())),
+        settings=json.loads(json.dumps(task.identity())),
         inputs=[
             {
                 "path": str(scanned.file.location),
                 "rows": scanned.shard.rows,
                 "sha256": scanned.digest,
+                "encoding": scanned.shard.encoding,
             }
             for scanned in inputs.files
         ],
@@ -127,15 +133,6 @@ def _can_resume(stored: Manifest, asked: Manifest, output: OutputFolder) -> bool
         )
     # If its model never ran, its dtype and parts may be meant for a GPU that was not there.
     return not found and (has_parts or stored.mode is not None)
-
-
-def _check_same_rule(stored: Manifest, output: OutputFolder) -> None:
-    if stored.format_version == 1 and stored.dtype != "float32":
-        raise UsageError(
-            f"{output.location} holds an unfinished job whose logits were rounded to "
-            f"{stored.dtype}. This release keeps them in float32, so its numbers would not match. "
-            "Finish it with the release that began it, or pass --overwrite to start afresh"
-        )
 
 
 def _check_free(output: OutputFolder, *, overwrite: bool) -> None:

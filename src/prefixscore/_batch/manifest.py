@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from prefixscore._errors import UsageError
+from prefixscore._model import Model
 from prefixscore._options import flag
 
 FORMAT_VERSION = 2
-"""Version 1 has no `kernel`, and in half precision it rounded logits before the softmax."""
+"""Version 1 has no `kernel` and no `encoding` of an input. See also `correction_since`."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -25,7 +26,7 @@ class Manifest:
     dtype: str
     settings: dict[str, Any]
     inputs: list[dict[str, Any]]
-    """Each file's `path`, `rows` and `sha256`, in order."""
+    """Each file's `path`, `rows`, `sha256` and, for text, `encoding`, in order."""
     columns: dict[str, str]
     rows_per_part: int
     mode: str | None = None
@@ -96,15 +97,33 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
 
     before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
     for path in sorted(before.keys() | now.keys()):
-        if before.get(path) != now.get(path):
-            what = "is new" if path not in before else "has changed" if path in now else "is gone"
-            yield f"the input {path} {what}"
-    if before == now:
+        if path not in before or path not in now:
+            yield f"the input {path} {'is new' if path in now else 'is gone'}"
+        elif before[path]["sha256"] != now[path]["sha256"]:
+            yield f"the input {path} has changed"
+        else:
+            for key, stored_value in before[path].items():
+                if stored_value != now[path][key]:
+                    yield _changed(f"the {key} of {path}", stored_value, now[path][key])
+    if all(file.items() <= now.get(path, {}).items() for path, file in before.items()):
         for name in sorted(stored.columns.keys() | asked.columns.keys()):
             if stored.columns.get(name) != asked.columns.get(name):
                 yield _changed(
                     f"the column {name}", stored.columns.get(name), asked.columns.get(name)
                 )
+
+
+def correction_since(stored: Manifest, asked: Manifest, model: Model) -> str | None:
+    """What the release that began `stored` did that would give other numbers today."""
+    if stored.format_version > 1:
+        return None
+    has_head = stored.task == "decide" and (stored.settings["head"] or model.agentjev_weights)
+    if stored.dtype != "float32" and not (has_head or stored.task.startswith("samples")):
+        return f"whose logits were rounded to {stored.dtype}. They are now kept in float32"
+    for file in asked.inputs:
+        if file["encoding"] and not file["encoding"].startswith(("utf-8", "utf-16", "cp1252")):
+            return f"that misread {file['path']}. It is now read as {file['encoding']}"
+    return None
 
 
 def _changed(what: str, before: object, now: object) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import Model
-from prefixscore._table.rows import readable_rows
+from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
 
 _FEWEST_ROWS, _MOST_BYTES = 32, 32 << 20
-_MOST_ROWS_ON_A_CPU, _PARTS_AIMED_AT = 4096, 64
+_MOST_ROWS_ON_A_CPU, _MOST_ROWS_ON_A_GPU, _PARTS_AIMED_AT = 4096, 65536, 64
 _FLOPS_IN_A_PART = 1.2e15  # about four seconds of an H100
 _USUAL_WEIGHTS, _FEWEST_TOKENS, _MOST_TOKENS = 1e9, 1 << 15, 1 << 21
 _SAMPLES, _ROWS_IN_A_SAMPLE = 4, 64
@@ -28,7 +28,7 @@ def rows_per_part(inputs: Inputs, model: Model, task: Task[Any], *, gpu_actors: 
         return min(spread, _MOST_ROWS_ON_A_CPU)
     tokens = min(max(_FLOPS_IN_A_PART / (2 * _weights(model)), _FEWEST_TOKENS), _MOST_TOKENS)
     each = _tokens_per_row(inputs, model, task, min(_ROWS_IN_A_SAMPLE, fitting // 8 + 1))
-    return max(1, min(spread, int(tokens / each), task._most_rows))
+    return max(1, min(spread, int(tokens / each), _MOST_ROWS_ON_A_GPU))
 
 
 def _tokens_per_row(inputs: Inputs, model: Model, task: Task[Any], length: int) -> float:
@@ -36,9 +36,9 @@ def _tokens_per_row(inputs: Inputs, model: Model, task: Task[Any], length: int) 
     reader, prepared = RowReader(inputs), []
     for start in range(0, inputs.rows, max(length, -(-inputs.rows // _SAMPLES))):
         table = reader.read(range(start, min(start + length, inputs.rows)))
-        rows = task._prepare(model, readable_rows(table, task._columns()))
+        rows = prepared_rows(task, model, table)
         prepared += [row for row in rows if not isinstance(row, RowError)]
-    return task._cost(prepared) / len(prepared) if prepared else 1
+    return task.cost(prepared) / len(prepared) if prepared else 1
 
 
 def _weights(model: Model) -> float:

@@ -16,7 +16,7 @@ from prefixscore._engine.paths import Method
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
-from prefixscore._table.run import Overlapped
+from prefixscore._table.schedules import Overlapped
 from prefixscore._table.task import Task
 
 _PACKED = pa.large_binary()

@@ -43,7 +43,7 @@ def summarize(task: Task[Any], table: pa.Table) -> Summary:
     """The summary of one output table."""
     names = [task.column_prefix + name for name in ("error", "source_file", "source_row")]
     failed = table[names[0]].is_valid()
-    summary = Summary(len(table), tally=task._tally(table.filter(pc.invert(failed))))
+    summary = Summary(len(table), tally=task.tally(table.filter(pc.invert(failed))))
     for error, file, row in zip(
         *table.select(names).filter(failed).to_pydict().values(), strict=True
     ):

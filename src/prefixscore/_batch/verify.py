@@ -2,7 +2,7 @@
 
 import gc
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,8 @@ from prefixscore._engine.paths import Method
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import RowReader, scan_inputs
-from prefixscore._model import Model, ModelOptions
-from prefixscore._table.run import run_table
+from prefixscore._model import ModelOptions
+from prefixscore._scorer import ModelInfo, Scorer
 from prefixscore.tasks._score.task import ScoreTask
 
 _HEADER = "Say which team should handle each message: billing, delivery or accounts.\n\n"
@@ -42,24 +42,17 @@ class Verification:
 
 
 def verify_model(
-    options: ModelOptions, task: ScoreTask, source: str | None, rows: int
+    options: ModelOptions, task: ScoreTask, table: pa.Table | None = None
 ) -> Verification:
     from prefixscore._engine.precision import float32_tolerance, half_tolerance
 
-    task = replace(task, top_k=None)
-    table = _own_rows(source, task, rows) if source else _built_in_rows()
-    model = Model(options)
-    task._check(model)
-    method = model.engine.method
-    dtype = str(model.dtype).removeprefix("torch.")
-    tested, seconds = _timed(task, model, table)
-    model.engine.shared = None
-    plain, plain_seconds = _timed(task, model, table)
+    task, table = replace(task, top_k=None), _built_in_rows() if table is None else table
+    tested, seconds, info = _timed(task, options, table)
+    dtype, unshared = info.dtype, replace(options, sharing="off")
+    plain, plain_seconds, _ = _timed(task, unshared, table)
     exact = plain
     if dtype != "float32":
-        del model
-        gc.collect()  # the two copies may not fit together
-        exact, _ = _timed(task, Model(replace(options, dtype="float32", sharing="off")), table)
+        exact, _, _ = _timed(task, replace(unshared, dtype="float32"), table)
 
     good = exact["error"].is_null()
     if not any(good.to_pylist()):
@@ -74,7 +67,7 @@ def verify_model(
         allowed = half_tolerance(drift, tokens)
     choices = zip(tested["best"].to_pylist(), exact["best"].to_pylist(), strict=True)
     return Verification(
-        method=method,
+        method=info,
         dtype=dtype,
         rows=len(exact),
         skipped=len(table) - len(exact),
@@ -88,8 +81,8 @@ def verify_model(
     )
 
 
-def _own_rows(source: str, task: ScoreTask, rows: int) -> pa.Table:
-    inputs = scan_inputs(parse_location(source), task)
+def first_rows(source: str, task: ScoreTask, rows: int, encoding: str | None) -> pa.Table:
+    inputs = scan_inputs(parse_location(source), task, encoding=encoding)
     return RowReader(inputs).read(range(min(rows, inputs.rows)))
 
 
@@ -98,12 +91,14 @@ def _built_in_rows() -> pa.Table:
     return pa.table({"prompt": [*prompts, "Next up:"], "candidates": [_TEAMS] * (len(prompts) + 1)})
 
 
-def _timed(task: ScoreTask, model: Model, table: pa.Table) -> tuple[pa.Table, float]:
-    started = time.perf_counter()
-    result = run_table(task, model, table)
-    names = ["scores", "best", "error"]
-    result = result.select([task.column_prefix + name for name in names]).rename_columns(names)
-    return result, time.perf_counter() - started
+def _timed(
+    task: ScoreTask, options: ModelOptions, table: pa.Table
+) -> tuple[pa.Table, float, ModelInfo]:
+    gc.collect()  # the model before this one may not fit beside it
+    scorer = Scorer(task=task, **asdict(options))
+    started, names = time.perf_counter(), ["scores", "best", "error"]
+    result = scorer(table).select([task.column_prefix + name for name in names])
+    return result.rename_columns(names), time.perf_counter() - started, scorer.info
 
 
 def _log_probs(result: pa.Table, counts: list[list[int]]) -> np.ndarray:

@@ -23,6 +23,10 @@ Input = Annotated[
     str, typer.Argument(metavar="INPUT", help=f"A file, folder, glob or URL of {FORMATS}.")
 ]
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or URL for the results.")]
+SettingsFile = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A JSON object of ratios, such as an OmniVoice config."),
+]
 
 _HOW_TO_RESUME = "Finished parts are kept: run the command again, without --overwrite, to resume."
 

@@ -82,6 +82,14 @@ class Engine:
                 )
 
     @property
+    def gives_log_probs(self) -> bool:
+        return self.backbone.head is not None
+
+    @property
+    def hidden_size(self) -> int:
+        return self.backbone.config.hidden_size
+
+    @property
     def pass_tokens(self) -> int:
         """How many tokens it does best to be given at once, or 0 if that makes no difference."""
         return self.shared.budget.ceiling if self.shared else 0
@@ -119,7 +127,7 @@ class Engine:
         """[paths, hidden], float32 on the CPU: the final state at each path's last token."""
         counts, shared = branch_counts(fans), np.array([self._shares(fan) for fan in fans], bool)
         forest = state_forest(list(compress(fans, shared))) if shared.any() else None
-        states = torch.empty(0, self.backbone.config.hidden_size)
+        states = torch.empty(0, self.hidden_size)
 
         def fill(chosen: Flags, found: Tensor) -> None:
             if not len(states):  # some models project their last state to another width

@@ -18,7 +18,6 @@ from prefixscore._http.options import Endpoint
 from prefixscore._http.routes import evaluate, score, systemone
 from prefixscore._http.traces import Traces
 
-_MODEL_ROUTES = ("/api/score", "/api/evaluate", "/v1/systemone")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -49,7 +48,7 @@ def build_app(endpoint: Endpoint, metrics: Metrics | None = None) -> FastAPI:
     for module in (score, evaluate, systemone):
         app.include_router(module.routes(catalog, endpoint.limits))
     app.include_router(_own_routes(endpoint, catalog, traces))
-    app.add_middleware(Gateway, endpoint, _MODEL_ROUTES, traces, metrics)
+    app.add_middleware(Gateway, endpoint, traces, metrics)
     return app
 
 

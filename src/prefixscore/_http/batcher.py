@@ -8,20 +8,19 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from prefixscore._engine.paths import Fan, Stats, joint_cost
-from prefixscore._model import Model
+from prefixscore._scorer import Scorer
+from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
 _PASSES_PER_BATCH = 2  # more would share little more, and make everyone wait for the slowest
 
-Run = Callable[[Model, Sequence[Any]], Sequence[Any]]
-"""Answers many requests together, with a request's error as its value."""
-
 
 @dataclass(eq=False)
 class Job:
-    """One tokenised row. Jobs with equal `run` can share a forest."""
+    """One prepared row. Jobs with equal tasks can share a forest."""
 
-    run: Run
+    task: Task[Any]
+    """Its `run` gives a list, with a row's error as its value."""
     request: Any
     fans: Sequence[Fan]
     cost: int = field(init=False)
@@ -47,10 +46,10 @@ class Batcher:
     """Never waits for company: a batch is what arrived while the last one ran."""
 
     def __init__(
-        self, model: Model, thread: Executor, report: Callable[[int, Stats], None]
+        self, scorer: Scorer, thread: Executor, report: Callable[[int, Stats], None]
     ) -> None:
-        self.model, self._thread, self._report = model, thread, report
-        self._budget = model.running.pass_tokens * _PASSES_PER_BATCH if model.running else 0
+        self.scorer, self._thread, self._report = scorer, thread, report
+        self._budget = scorer.info.batch_tokens * _PASSES_PER_BATCH
         self._waiting: dict[Job, asyncio.Future[Outcome]] = {}
         self._worker: asyncio.Task[None] | None = None
 
@@ -79,7 +78,7 @@ class Batcher:
         oldest, *others = self._waiting
         batch, cost = [oldest], oldest.cost
         for job in others:
-            if job.run == oldest.run:
+            if job.task == oldest.task:
                 first, beside = job.fans[0], (taken.fans[0] for taken in batch[-16:])
                 cost += job.cost - first.cost() + max(first.cost(beside), len(first.branches))
                 if cost > self._budget:
@@ -88,15 +87,15 @@ class Batcher:
         return batch
 
     def _run(self, batch: list[Job]) -> list[Outcome]:
-        before = astuple(self.model.stats)
+        before = astuple(self.scorer.stats)
         try:
-            values = batch[0].run(self.model, [job.request for job in batch])
+            values = self.scorer.run(batch[0].task, [job.request for job in batch])
         except Exception as error:
             if len(batch) == 1:
                 return [Outcome(error, Stats())]
             _log.exception("A batch failed, so its %d rows run one by one", len(batch))
             return [outcome for job in batch for outcome in self._run([job])]
-        spent = Stats(*(n - was for n, was in zip(astuple(self.model.stats), before, strict=True)))
+        spent = Stats(*(n - was for n, was in zip(astuple(self.scorer.stats), before, strict=True)))
         self._report(len(batch), spent)
         total = sum(job.cost for job in batch)
         return [

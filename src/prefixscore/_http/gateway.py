@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection
 from typing import Any
 
 from fastapi import HTTPException, Request
@@ -11,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prefixscore._errors import first_line
@@ -21,6 +21,7 @@ from prefixscore._http.traces import Call, Traces
 
 _log = logging.getLogger(__name__)
 _KEYLESS_ROUTES = ("/", "/health")
+_NOT_CALLS = ("/api/backend-traces/clear",)  # it reads no body, and must leave no trace
 
 
 def error_response(error: AnyHTTPException) -> JSONResponse:
@@ -28,17 +29,19 @@ def error_response(error: AnyHTTPException) -> JSONResponse:
 
 
 class Gateway:
-    """ASGI middleware. A POST to one of `model_routes` is a call on a model."""
+    """ASGI middleware. A request with a body, to any declared route, is a call.
+
+    So a new route gets the limits, the metrics and the traces with no more said.
+    """
 
     def __init__(
         self,
         app: ASGIApp,
         endpoint: Endpoint,
-        model_routes: Collection[str],
         traces: Traces | None,
         metrics: Metrics,
     ) -> None:
-        self._app, self._model_routes = app, model_routes
+        self._app = app
         self._limits, self._key = endpoint.limits, endpoint.api_key
         self._traces, self._metrics = traces, metrics
         self._unanswered = 0
@@ -53,7 +56,7 @@ class Gateway:
                 guards.check_key(request, self._key)
         except HTTPException as error:
             return await error_response(error)(scope, receive, send)
-        if request.method == "POST" and route in self._model_routes:
+        if route not in _NOT_CALLS and _is_call(scope):
             return await self._record(Call(route), request, send)
         return await self._app(scope, receive, send)
 
@@ -94,6 +97,12 @@ class Gateway:
             await self._app(*_replayed(request, body), send)
         finally:
             self._unanswered -= 1
+
+
+def _is_call(scope: Scope) -> bool:
+    if scope["method"] not in ("POST", "PUT", "PATCH"):
+        return False
+    return any(route.matches(dict(scope))[0] is Match.FULL for route in scope["app"].routes)
 
 
 def _replayed(request: Request, body: bytes) -> tuple[Scope, Receive]:

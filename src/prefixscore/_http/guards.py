@@ -2,19 +2,15 @@
 
 import asyncio
 import secrets
-from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 from fastapi import HTTPException, Request
 from pydantic_core import from_json
 
-from prefixscore._errors import RowError
 from prefixscore._http.options import Limits
-from prefixscore._model import Model
 
 _SECONDS_FOR_A_BODY = 60
-_ALWAYS_TOKENISED = 1 << 17  # characters
 _COMPRESSIONS = ("gzip", "zstd")  # typesafe-sdk sends zstd whenever it is able to
 
 
@@ -82,22 +78,6 @@ def check_paths(field: str, count: int, characters: int, limits: Limits) -> None
             f"{field}: with what precedes each, they come to {characters} characters, but the "
             f"limit is {limits.max_path_chars} (--max-path-chars)",
         )
-
-
-def check_openings(model: Model, texts: Iterable[object]) -> None:
-    """Refuse a huge text by its opening: tokenising megabytes takes seconds, and gigabytes."""
-    context = model.limits.context
-    if context is None:
-        return
-    size = max(_ALWAYS_TOKENISED, 16 * context)
-    for text in texts:
-        if isinstance(text, str) and len(text) > size:
-            [tokens] = model.tokenizer.encode([text[:size]])
-            if len(tokens) > 2 * context:
-                raise RowError(
-                    f"too long: a text has {len(tokens)} tokens in its first {size} characters, "
-                    f"but the model's context is {context}"
-                )
 
 
 def _check_length(length: int, limits: Limits) -> None:

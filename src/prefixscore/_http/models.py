@@ -16,16 +16,16 @@ from prefixscore._errors import RowError, first_line
 from prefixscore._http.batcher import Batcher, Job
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
-from prefixscore._model import Model, ModelOptions
+from prefixscore._http.tasks import ServedDecisions
+from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
-from prefixscore.tasks._decide.task import DecideTask
 
 DEFAULT_ALIAS = "jev-latest"
 _LOADING = threading.Lock()  # transformers changes global state while it loads
 
 
 class ServedModel:
-    def __init__(self, options: ModelOptions, decider: DecideTask, metrics: Metrics) -> None:
+    def __init__(self, options: ModelOptions, decider: ServedDecisions, metrics: Metrics) -> None:
         self.name = options.model
         self.decider = decider
         self.scorer: Scorer | None = None
@@ -40,14 +40,14 @@ class ServedModel:
             self._loading = self._thread.submit(self._load)
         return self._loading
 
-    async def answer(self, prepare: Callable[[Model], list[Job]]) -> tuple[list[Any], Stats]:
+    async def answer(self, prepare: Callable[[Scorer], list[Job]]) -> tuple[list[Any], Stats]:
         """Tokenise beside the model, then wait for it. Gives each job's answer, and the usage."""
         try:
             batcher = await asyncio.shield(asyncio.wrap_future(self.load()))
         except Exception as error:
             message = f"the model {self.name!r} failed to load: {first_line(error)}"
             raise HTTPException(503, message) from None
-        outcomes = await batcher.submit(await asyncio.to_thread(prepare, batcher.model))
+        outcomes = await batcher.submit(await asyncio.to_thread(prepare, batcher.scorer))
         for outcome in outcomes:
             if isinstance(outcome.value, Exception):
                 raise outcome.value
@@ -58,18 +58,18 @@ class ServedModel:
         if self.scorer is None:
             status = "failed" if self._failure else "loading" if self._loading else "not loaded"
             return {"name": self.name, "status": status, "error": self._failure}
-        model = self.scorer._model
+        info = self.scorer.info
         return {
             "name": self.name,
             "status": "ready",
-            "scores": not model.agentjev_weights,
-            "head": self.decider._head_for(model) is not None,
-            "context": model.limits.context,
-            "mode": self.scorer.mode,
-            "kernel": self.scorer.kernel,
-            "warnings": list(filter(None, [model.method.fallback])),
-            "device": str(model.device),
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "scores": info.gives_log_probs,
+            "head": self.decider.head is not None or not info.gives_log_probs,
+            "context": info.context,
+            "mode": info.mode,
+            "kernel": info.kernel,
+            "warnings": list(filter(None, [info.fallback])),
+            "device": info.device,
+            "dtype": info.dtype,
             "totals": asdict(self.scorer.stats),
         }
 
@@ -83,7 +83,7 @@ class ServedModel:
             raise
         _warm_up(scorer)
         self.scorer = scorer
-        return Batcher(scorer._model, self._thread, partial(self._metrics.batch_ended, self.name))
+        return Batcher(scorer, self._thread, partial(self._metrics.batch_ended, self.name))
 
 
 class Catalog:
@@ -91,7 +91,7 @@ class Catalog:
 
     def __init__(self, endpoint: Endpoint, metrics: Metrics) -> None:
         first, *others = endpoint.models
-        zero_shot = DecideTask(list_options=endpoint.options.list_options)
+        zero_shot = ServedDecisions(list_options=endpoint.options.list_options)
         self.models = [ServedModel(first, replace(zero_shot, head=endpoint.options.head), metrics)]
         self.models += [ServedModel(options, zero_shot, metrics) for options in others]
         self.models[0].load().result()

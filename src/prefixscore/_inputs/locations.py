@@ -4,9 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import pyarrow as pa
@@ -90,30 +88,33 @@ def find_files(source: Location, output: Location | None) -> list[InputFile]:
         if fixed == len(parts):
             raise UsageError(f"the input {source} does not exist")
 
-    files = []
-    root = replace(source, path="/".join(parts[:fixed]) or "/")
-    for path, info in sorted(dict(_walk(root, parts[fixed:])).items()):
-        location = replace(source, path=path)
-        if not (output and str(location).startswith(f"{output}/")):
-            folders = path.split("/")[fixed:-1]
-            files.append(InputFile(location, info.size, info.mtime_ns, _partitions(folders)))
+    # A folder that matches stands for all the files in it.
+    pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", source.path)  # fsspec refuses a**b
+    found = [source.path] if fixed == len(parts) else _glob(source.fs, pattern)
+    infos: dict[str, pafs.FileInfo] = {}
+    for match in source.fs.get_file_info(found):
+        is_folder = match.type == pafs.FileType.Directory
+        inside = replace(source, path=match.path).children(recursive=True) if is_folder else [match]
+        infos |= {info.path: info for info in inside}
+
+    files, named = [], {part[0] for part in parts[fixed:]}
+    for path, info in sorted(infos.items()):
+        location, names = replace(source, path=path), path.split("/")[fixed:]
+        hidden = any(name[0] in {".", "_"} - named and "=" not in name for name in names)
+        ours = output and str(location).startswith(f"{output}/")
+        if not (info.type == pafs.FileType.Directory or hidden or ours):
+            files.append(InputFile(location, info.size, info.mtime_ns, _partitions(names[:-1])))
     return files
 
 
-def _walk(folder: Location, pattern: list[str]) -> Iterator[tuple[str, pafs.FileInfo]]:
-    """The files that match `pattern`, and all those in the folders that do."""
-    step, rest = pattern[0] if pattern else "**", pattern[1:]
-    if step == "**" and rest:
-        yield from _walk(folder, rest)
-    for info in folder.children():
-        name = info.base_name
-        hidden = name.startswith((".", "_")) and "=" not in name and name[0] != step[0]
-        if hidden or not fnmatchcase(name, step):
-            continue
-        if info.type == pafs.FileType.Directory:
-            yield from _walk(replace(folder, path=info.path), pattern if step == "**" else rest)
-        elif not rest:
-            yield info.path, info
+def _glob(fs: pafs.FileSystem, pattern: str) -> list[str]:
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    # By default it would skip a folder that it cannot list, and the rows in it.
+    try:
+        return ArrowFSWrapper(fs, skip_instance_cache=True).glob(pattern, on_error="raise")
+    except FileNotFoundError:
+        return []
 
 
 def _partitions(folders: list[str]) -> dict[str, str | None]:

@@ -21,7 +21,8 @@ from prefixscore._inputs.formats import FORMATS, scanner_for
 from prefixscore._inputs.formats.shard import Shard, Wanted
 from prefixscore._inputs.locations import SHARE_ADVICE, InputFile, Location, find_files
 from prefixscore._table.rows import READ_ERROR
-from prefixscore._table.task import Task, check_unused
+from prefixscore._table.schema import check_columns, check_unused, input_columns
+from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -111,9 +112,15 @@ class RowReader:
             self._ahead = next(self._stream)
 
 
-def scan_inputs(source: Location, task: Task[Any], output: Location | None = None) -> Inputs:
+def scan_inputs(
+    source: Location,
+    task: Task[Any],
+    output: Location | None = None,
+    *,
+    encoding: str | None = None,
+) -> Inputs:
     """Find and check every file. `output` is left out if it lies inside `source`."""
-    wanted = Wanted(task._columns(), task._required_columns())
+    wanted = Wanted(input_columns(task), task.required_columns(), encoding)
     added = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
     added = pa.schema(field.with_name(task.column_prefix + field.name) for field in added)
     with _reading(source):
@@ -128,7 +135,7 @@ def scan_inputs(source: Location, task: Task[Any], output: Location | None = Non
     if others:
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         _log.warning("Skipping %s%s: not %s.", others[0], more, FORMATS)
-    for note in [scanned.shard.note for scanned in files if scanned.shard.note][:5]:
+    for note in [note for scanned in files for note in scanned.shard.notes][:5]:
         _log.warning("%s", note)
 
     files = [scanned for scanned in files if scanned.shard.rows]
@@ -139,7 +146,7 @@ def scan_inputs(source: Location, task: Task[Any], output: Location | None = Non
         name, count = Counter(names or [""]).most_common(1)[0]
         if count > 1:
             raise UsageError(f"{where} has {count} columns named {name!r}")
-        task._check_columns(names, where)
+        check_columns(task, names, where)
         check_unused(added.names, names, where)
     schema = unify((scanned.schema for scanned in files), exact=wanted.columns)
     return Inputs(files, pa.schema([*schema, *added, (READ_ERROR, pa.string())]))

@@ -2,16 +2,20 @@
 
 import json
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from prefixscore._engine.paths import Limits, Method, Stats
-from prefixscore._errors import UsageError, first_line
+from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
 from prefixscore._model.options import ModelOptions, default_dtype
 from prefixscore._model.source import Source, locate
+from prefixscore._text import rule
 from prefixscore._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -32,6 +36,8 @@ _Kept = TypeVar("_Kept")
 
 
 class Model:
+    """What a task is given. `encode` and `log_probs` are public, and the rest may change."""
+
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
         self.stats = Stats()
@@ -48,6 +54,27 @@ class Model:
         self._kept: dict[Hashable, Any] = {}
         if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
             self.source, self.adapter = locate(base), self.source
+
+    def encode(
+        self, rows: Iterable[tuple[str, Sequence[str]] | RowError]
+    ) -> Iterator[rule.EncodedRow | RowError]:
+        """Tokenise prompts with their candidates, by the scoring rule, or give an error."""
+        encoded = rule.encode_rows(self.tokenizer, each(rule.text_row, rows))
+        return each(
+            lambda row: rule.fit_model(self.tokenizer, row, self.limits, cut=False), encoded
+        )
+
+    def log_probs(self, rows: Sequence[rule.EncodedRow]) -> list[NDArray[np.float64] | RowError]:
+        """Each row's candidates' totals, from its earliest start. One with no tokens has -inf."""
+        totals = self.engine.score([row.fan for row in rows]).totals() if rows else np.empty(0)
+        results: list[NDArray[np.float64] | RowError] = []
+        for row in rows:
+            own, totals = np.split(totals, [len(row.fan.branches)])
+            spread = np.full(len(row.starts), -np.inf)
+            spread[row.starts != rule.NO_START] = own
+            sound = np.isfinite(own).all()
+            results.append(spread if sound else RowError(f"non-finite score: {NOT_FINITE}"))
+        return results
 
     @property
     def method(self) -> Method:

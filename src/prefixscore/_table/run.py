@@ -1,10 +1,9 @@
 """Running a task over a table, so that a bad row touches no other."""
 
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from itertools import tee
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,81 +11,71 @@ import pyarrow as pa
 from prefixscore._errors import RowError
 from prefixscore._model import Model
 from prefixscore._table.rows import READ_ERROR, readable_rows
-from prefixscore._table.task import Task
+from prefixscore._table.schedules import Calls, Schedule
+from prefixscore._table.schema import added_schema, check_columns, input_columns, tabulate
+from prefixscore._table.task import Row, Task
 
 _TOKENS_PER_CALL = 1 << 19
-_CALLS_AT_ONCE, _CALLS_AHEAD = 2, 3
-
-Calls = Iterator[Callable[[], pa.Table]]
-"""Each step tokenises a batch, and gives the function that runs it."""
+_Prepared = TypeVar("_Prepared")
 
 
-def in_turn(calls: Calls) -> list[pa.Table]:
-    """For a CPU. The model runs in this thread, where Ctrl-C can stop it."""
-    results = []
-    with ThreadPoolExecutor(1) as pool:
-        call = next(calls, None)
-        while call:
-            upcoming = pool.submit(lambda: next(calls, None))
-            results.append(call())
-            call = upcoming.result()
-    return results
-
-
-class Overlapped:
-    """For a GPU. While it computes one batch, the next is planned and a third is tokenised.
-
-    Tables take turns to hand in their batches, so that they finish one after another: the device
-    works on the next while one is stored.
-    """
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_CALLS_AT_ONCE, "prefixscore-batch")
-        self._handing_in = threading.Lock()
-
-    def __call__(self, calls: Calls) -> list[pa.Table]:
-        started: list[Future[pa.Table]] = []
-        try:
-            with self._handing_in:
-                for call in calls:
-                    started.append(self._pool.submit(call))
-                    if len(started) > _CALLS_AHEAD:
-                        started[-1 - _CALLS_AHEAD].result()
-            return [future.result() for future in started]
-        finally:
-            wait([future for future in started if not future.cancel()])
-
-
-def run_table(
-    task: Task[Any],
-    model: Model,
-    table: pa.Table,
-    schedule: Callable[[Calls], list[pa.Table]] = in_turn,
-) -> pa.Table:
-    task._check_columns(table.column_names, "the table")
+def run_table(task: Task[Any], model: Model, table: pa.Table, schedule: Schedule) -> pa.Table:
+    check_columns(task, table.column_names, "the table")
     failures: dict[int, RowError] = {}
     results = schedule(_calls(task, model, table, failures))
-    added = pa.concat_tables([*results, task._tabulate(failures.values())])
+
+    added = pa.concat_tables([*results, tabulate(task, failures.values())])
     if failures:
         good = np.delete(np.arange(len(table)), list(failures))
         added = added.take(np.argsort([*good, *failures]))
     if READ_ERROR in table.column_names:
         table = table.drop_columns(READ_ERROR)
-    for field, column in zip(task._added_schema(), added.columns, strict=True):
+    for field, column in zip(added_schema(task), added.columns, strict=True):
         table = table.append_column(field, column)
     return table
 
 
+def prepared_rows(task: Task[Any], model: Model, table: pa.Table) -> Iterator[Any]:
+    """For each row, what the task prepares of it, or its error."""
+    return past_errors(partial(task.prepare, model), readable_rows(table, input_columns(task)))
+
+
+def past_errors(
+    prepare: Callable[[Iterable[Row]], Iterable[_Prepared | RowError]],
+    rows: Iterable[Row | RowError],
+) -> Iterator[_Prepared | RowError]:
+    """`prepare` sees only the rows that could be read. The others keep their places."""
+    rows, again = tee(rows)
+    prepared, nothing = (
+        iter(prepare(row for row in again if not isinstance(row, RowError))),
+        object(),
+    )
+    for row in rows:
+        item: Any = row if isinstance(row, RowError) else next(prepared, nothing)
+        if item is nothing:
+            raise ValueError("a task's prepare gave fewer items than it was given rows")
+        yield item
+    if next(prepared, nothing) is not nothing:
+        raise ValueError("a task's prepare gave more items than it was given rows")
+
+
 def _calls(task: Task[Any], model: Model, table: pa.Table, failures: dict[int, RowError]) -> Calls:
     batch, size = [], 0
-    for index, row in enumerate(task._prepare(model, readable_rows(table, task._columns()))):
+    for index, row in enumerate(prepared_rows(task, model, table)):
         if isinstance(row, RowError):
             failures[index] = row
             continue
         batch.append(row)
         size += row.size
         if size >= _TOKENS_PER_CALL:
-            yield partial(task._run, model, batch)
+            yield partial(_run, task, model, batch)
             batch, size = [], 0
     if batch:
-        yield partial(task._run, model, batch)
+        yield partial(_run, task, model, batch)
+
+
+def _run(task: Task[Any], model: Model, batch: list[Any]) -> pa.Table:
+    results = tabulate(task, task.run(model, batch))
+    if len(results) != len(batch):
+        raise ValueError(f"a task's run gave {len(results)} results for {len(batch)} rows")
+    return results

@@ -33,6 +33,10 @@ class EncodedRow:
     """The candidates, if they were given as text."""
     warnings: tuple[str, ...] = ()
 
+    @property
+    def size(self) -> int:
+        return self.fan.size
+
 
 @dataclass(frozen=True, slots=True)
 class _Branching:
@@ -59,6 +63,16 @@ def encode_rows(
             yield from _encode_together(tokenizer, joins, waiting)
             joins, waiting = Joins(tokenizer), []
     yield from _encode_together(tokenizer, joins, waiting)
+
+
+def text_row(pair: tuple[str, Sequence[str]]) -> TextRow:
+    prompt, candidates = pair
+    is_list = isinstance(candidates, list | tuple)
+    if not (is_list and all(isinstance(text, str) for text in (prompt, *candidates))):
+        raise RowError("bad text: expected a prompt and a list of candidates, all of them text")
+    if not candidates:
+        raise RowError("no candidates")
+    return TextRow(prompt, tuple(candidates))
 
 
 def join_ids(tokenizer: Tokenizer, prompt: Tokens, candidates: Sequence[Tokens]) -> EncodedRow:

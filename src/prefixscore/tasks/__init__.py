@@ -1,5 +1,6 @@
 """What a `Scorer` does with a table: pass one of these as `Scorer(model, task=...)`."""
 
+from prefixscore._table.task import Task
 from prefixscore.tasks._audio.loss import AudioLossTask
 from prefixscore.tasks._audio.task import AudioSamplesTask
 from prefixscore.tasks._decide.task import DecideTask
@@ -14,4 +15,5 @@ __all__ = [
     "InstructionSamplesTask",
     "LossTask",
     "ScoreTask",
+    "Task",
 ]

@@ -55,7 +55,7 @@ def test_the_cases_give_their_losses_in_a_batch(budget):
         AudioSample(*(np.array(case[name]) for name in ("input_ids", "labels", "audio_mask")))
         for case in expected
     ]
-    rows = scorer._task._run(scorer._model, samples).to_pylist()
+    rows = scorer.run(AudioLossTask(), samples)
     assert [row.get("loss") for row in rows] == [close(case["loss"]) for case in expected]
 
 

@@ -22,7 +22,7 @@ def close(answer):
 
 
 def paths_of(decider, state, questions):
-    request = decider._decider._request(decider._model, state, questions)
+    [request] = decider.prepare(decider._decider, [{"state": state, "questions": questions}])
     return [[path.tolist() for path in fan.paths()] for fan in request.fans]
 
 
@@ -94,7 +94,9 @@ def test_a_state_that_gives_nan_fails_alone(tmp_path):
     module, tokenizer = tiny_module(), tiny_tokenizer()
     module.get_input_embeddings().weight.data[tokenizer.encode("~")[0]] = torch.nan
     model = Scorer(save_model(tmp_path, module))._model
-    requests = [DecideTask()._request(model, state, QUESTIONS) for state in ("~", STATE)]
+    requests = list(
+        DecideTask().prepare(model, [{"state": s, "questions": QUESTIONS} for s in ("~", STATE)])
+    )
     bad, good = decide_requests(model, requests)
     assert str(bad).startswith("non-finite score")
     assert [answer["id"] for answer in good] == [question["id"] for question in QUESTIONS]

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from prefixscore import RowError, UsageError
 from prefixscore._errors import or_raise
-from prefixscore._text.tokenizer import Tokenizer
+from prefixscore._model.tokenizers import tokenizer_only
 from prefixscore.samples import InstructionDataset
 from prefixscore.tasks import InstructionSamplesTask
 from tests.support import tiny_module, tiny_tokenizer
@@ -22,7 +22,7 @@ ROW = {"instruction": "Say it", "response": "yes or no"}
 
 def sample(row, hf=HF, **options):
     """The texts of the prompt and of the labels, the tensors, and the warnings."""
-    made = or_raise(*InstructionSamplesTask(**options)._samples(Tokenizer(hf), [row]))
+    made = or_raise(*InstructionSamplesTask(**options).prepare(tokenizer_only(hf), [row]))
     tensors = made.padded()
     ids, labelled = tensors["input_ids"], tensors["labels"] != -100
     assert (tensors["labels"][labelled] == ids[labelled]).all()

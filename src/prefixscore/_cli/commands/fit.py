@@ -6,7 +6,7 @@ import typer
 from prefixscore._batch.job import JobOptions
 from prefixscore._batch.output import OutputFolder
 from prefixscore._cli.batch import Input, run_batch
-from prefixscore._cli.commands.decide import QuestionsFile, read_questions
+from prefixscore._cli.commands.decide import QuestionsFile
 from prefixscore._cli.display import print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
@@ -15,6 +15,7 @@ from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
 from prefixscore.tasks._decide.quality import Quality
+from prefixscore.tasks._decide.questions_file import read_questions
 
 _VECTORS = "vectors"
 
@@ -40,9 +41,10 @@ def fit(
     vectors = vectors or str(folder.location / _VECTORS)
     stored = OutputFolder(parse_location(vectors))
     _check_free(folder, stored, overwrite=job.overwrite)
-    run_batch(source, vectors, model, replace(task, questions=read_questions(questions_file)), job)
+    task = replace(task, questions=read_questions(questions_file, job.encoding))
+    run_batch(source, vectors, model, task, job)
 
-    from prefixscore.tasks._decide.fitting.fit import fit_head  # imports torch
+    from prefixscore._batch.fitting import fit_head  # imports torch
 
     print()
     description = fit_head(stored, folder, refit=job.overwrite)

@@ -1,11 +1,11 @@
 import typer
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._cli.batch import Input, Output, run_batch
+from prefixscore._cli.batch import Input, Output, SettingsFile, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._audio.loss import AudioLossTask
-from prefixscore.tasks._audio.settings_file import SettingsFile, with_settings
+from prefixscore.tasks._audio.settings_file import with_settings
 from prefixscore.tasks._instruction.loss import LossTask
 
 
@@ -30,4 +30,4 @@ def audio_loss(
     settings: SettingsFile = None,
 ) -> None:
     """Give an OmniVoice checkpoint's loss on each row's masked audio tokens."""
-    run_batch(source, output, model, with_settings(task, settings), job)
+    run_batch(source, output, model, with_settings(task, settings, job.encoding), job)

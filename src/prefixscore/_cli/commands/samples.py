@@ -3,11 +3,11 @@ from dataclasses import dataclass
 import typer
 
 from prefixscore._batch.job import JobOptions
-from prefixscore._cli.batch import Input, Output, run_batch
+from prefixscore._cli.batch import Input, Output, SettingsFile, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions
 from prefixscore._options import option
-from prefixscore.tasks._audio.settings_file import SettingsFile, with_settings
+from prefixscore.tasks._audio.settings_file import with_settings
 from prefixscore.tasks._audio.task import AudioSamplesTask
 from prefixscore.tasks._instruction.task import InstructionSamplesTask
 
@@ -52,4 +52,6 @@ def audio(
     settings: SettingsFile = None,
 ) -> None:
     """Draw a masked sample from each row of audio tokens, in OmniVoice's format."""
-    run_batch(source, output, tokenizer.as_model(), with_settings(task, settings), job)
+    run_batch(
+        source, output, tokenizer.as_model(), with_settings(task, settings, job.encoding), job
+    )

@@ -2,11 +2,12 @@ from typing import Annotated
 
 import typer
 
-from prefixscore._batch.verify import verify_model
+from prefixscore._batch.verify import first_rows, verify_model
 from prefixscore._cli.commands.score import CandidatesFile, completed
 from prefixscore._cli.display import method_lines, print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError
+from prefixscore._inputs.formats.text import ENCODING_HELP
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._score.task import ScoreTask
 
@@ -23,9 +24,11 @@ def verify(
     ] = None,
     rows: Annotated[int, typer.Option(min=1, help="How many of the first rows to use.")] = 8,
     candidates_file: CandidatesFile = None,
+    encoding: Annotated[str | None, typer.Option(help=ENCODING_HELP)] = None,
 ) -> None:
     """Compare this model's scores with one plain float32 forward for each candidate."""
-    found = verify_model(model, completed(task, candidates_file), source, rows)
+    task = completed(task, candidates_file, encoding)
+    found = verify_model(model, task, first_rows(source, task, rows, encoding) if source else None)
     skipped = f"; {found.skipped} bad rows left out" if found.skipped else ""
     lines = [
         *method_lines(found.method),

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import SkipValidation
 
 from prefixscore._engine.paths import Stats
-from prefixscore._errors import RowError
+from prefixscore._errors import RowError, or_raise
 from prefixscore._http import guards
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
 from prefixscore._http.options import Limits
-from prefixscore._model import Model
-from prefixscore.tasks._decide.answers import decide_requests
+from prefixscore._http.tasks import TEXTS
+from prefixscore._scorer import Scorer
 from prefixscore.tasks._decide.questions import Answer, parse_questions, parse_state
 
 # The task checks these values itself, so that its messages are the same everywhere.
@@ -25,7 +25,7 @@ async def decide(
 ) -> tuple[list[list[Answer]], Stats]:
     """Answers for each state and its questions. An error in one begins with its key in `asked`."""
 
-    def prepare(model: Model) -> list[Job]:
+    def prepare(scorer: Scorer) -> list[Job]:
         jobs = []
         count = characters = 0
         for place, (given_state, given_questions) in asked.items():
@@ -38,9 +38,9 @@ async def decide(
                     characters += (len(state) + len(question.text) + listed) * options + described
                 guards.check_paths("questions", count, characters, limits)
                 texts = (text for q in questions for text in (q.text, *q.descriptions))
-                guards.check_openings(model, [state, *texts])
-                request = served.decider._encode(model, state, questions)
-            jobs.append(Job(decide_requests, request, request.fans))
+                row = {"state": state, "questions": given_questions, TEXTS: [state, *texts]}
+                request = or_raise(*scorer.prepare(served.decider, [row]))
+            jobs.append(Job(served.decider, request, request.fans))
         return jobs
 
     return await served.answer(prepare)

@@ -8,14 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from prefixscore._engine.paths import Stats
-from prefixscore._errors import UsageError
+from prefixscore._errors import or_raise
 from prefixscore._http import guards
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
-from prefixscore._model import Model
-from prefixscore.tasks._score.results import CandidateScore, score_requests
-from prefixscore.tasks._score.task import ScoreTask
+from prefixscore._http.tasks import TEXTS, ServedScores
+from prefixscore._scorer import Scorer
+from prefixscore.tasks._score.results import CandidateScore
 
 # The task checks these values itself, so that its messages are the same everywhere.
 TextOrIds = SkipValidation[str | list[int]]
@@ -71,15 +71,15 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
         characters = _length(body.prompt) * count + sum(map(_length, body.candidates))
         guards.check_paths("candidates", count, characters, limits)
 
-        def prepare(model: Model) -> list[Job]:
-            task = ScoreTask(token_logprobs=bool(body.include_token_logprobs), top_k=body.top_k)
-            try:
-                task._check(model)
-            except UsageError as error:
-                raise HTTPException(400, f"model: {error} (POST /api/evaluate)") from None
-            guards.check_openings(model, [body.prompt, *body.candidates])
-            request = task._request(model, body.prompt, body.candidates)
-            return [Job(score_requests, request, [request.row.fan])]
+        def prepare(scorer: Scorer) -> list[Job]:
+            if not scorer.info.gives_log_probs:
+                cause = f"{served.name} has no output layer, so it cannot give log-probabilities"
+                raise HTTPException(400, f"model: {cause}; use it with POST /api/evaluate")
+            task = ServedScores(token_logprobs=bool(body.include_token_logprobs), top_k=body.top_k)
+            row: dict[str, Any] = {"prompt": body.prompt, "candidates": body.candidates}
+            row[TEXTS] = [body.prompt, *body.candidates]
+            request = or_raise(*scorer.prepare(task, [row]))
+            return [Job(ServedScores(), request, [request.row.fan])]  # the request has the options
 
         [scores], usage = await served.answer(prepare)
         return {

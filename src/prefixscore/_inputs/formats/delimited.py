@@ -12,8 +12,7 @@ from prefixscore._inputs.columns import match_names
 from prefixscore._inputs.formats.shard import Shard, Wanted
 from prefixscore._inputs.formats.text import (
     batched,
-    detect_encoding,
-    encoding_note,
+    encoding_of,
     is_damaged,
     open_text,
 )
@@ -26,7 +25,6 @@ _LONGEST_CELL = 2**31 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class DelimitedShard(Shard):
-    encoding: str
     delimiter: str
     header_lines: int
     spaced: bool
@@ -69,7 +67,7 @@ class DelimitedShard(Shard):
 
 
 def scan_delimited(location: Location, wanted: Wanted) -> Shard:
-    encoding = detect_encoding(location)
+    encoding, guessed = encoding_of(location, wanted.encoding)
     with open_text(location, encoding) as text:
         lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
     header_lines, delimiter, names = _find_header(location, lines, wanted)
@@ -79,7 +77,7 @@ def scan_delimited(location: Location, wanted: Wanted) -> Shard:
         rows=0,
         schema=pa.schema((name, pa.string()) for name in names),
         decoded_bytes=0,
-        note=encoding_note(location, encoding) or note,
+        notes=tuple(filter(None, [guessed, note])),
         spaced=spaced,
         encoding=encoding,
         delimiter=delimiter,
@@ -91,7 +89,7 @@ def scan_delimited(location: Location, wanted: Wanted) -> Shard:
         if delimiter != "\t":
             raise
         note = f"{location} does not follow CSV's quoting rules; reading its quotes as text."
-        return _measured(replace(shard, quoted=False, note=note), location)
+        return _measured(replace(shard, quoted=False, notes=(*shard.notes, note)), location)
 
 
 def _reader(lines: Iterable[str], **dialect: Any) -> Any:

@@ -1,4 +1,8 @@
-"""JSON Lines, and a JSON array of objects. A task sees each value as it was written."""
+"""JSON Lines, and a JSON array of objects. A task sees each value as it was written.
+
+That is why Arrow does not infer the types: it would turn 1 into 1.0 beside 2.5, give an object the
+keys of its neighbours, and refuse a column of mixed values.
+"""
 
 import io
 import json
@@ -15,8 +19,7 @@ from prefixscore._inputs.columns import Kind, as_field, match_names, merge, to_c
 from prefixscore._inputs.formats.shard import Shard, Wanted
 from prefixscore._inputs.formats.text import (
     batched,
-    detect_encoding,
-    encoding_note,
+    encoding_of,
     is_damaged,
     open_text,
 )
@@ -38,7 +41,6 @@ _SCALARS: dict[object, pa.DataType] = {
 
 @dataclass(frozen=True, kw_only=True)
 class JsonShard(Shard):
-    encoding: str
     keys: list[str]
     """The schema's columns, as the file spells them."""
 
@@ -54,7 +56,7 @@ class JsonShard(Shard):
 
 
 def scan_json(location: Location, wanted: Wanted) -> Shard:
-    encoding = detect_encoding(location)
+    encoding, guessed = encoding_of(location, wanted.encoding)
     kinds: dict[str, Kind] = {}
     exact: dict[str, bool] = {}
     rows = size = 0
@@ -76,7 +78,7 @@ def scan_json(location: Location, wanted: Wanted) -> Shard:
         rows=rows,
         schema=pa.schema(map(as_field, names, kinds.values())),
         decoded_bytes=size,
-        note=encoding_note(location, encoding),
+        notes=tuple(filter(None, [guessed])),
         encoding=encoding,
         keys=list(kinds),
     )

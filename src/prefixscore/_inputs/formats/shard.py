@@ -15,6 +15,8 @@ class Wanted:
 
     columns: list[str]
     required: list[tuple[str, ...]]
+    encoding: str | None = None
+    """The text files' encoding, if the user named it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +27,10 @@ class Shard(ABC):
     schema: pa.Schema
     """Its columns, with wanted ones under their wanted names."""
     decoded_bytes: int
-    note: str | None = None
-    """A guess that the user should know of."""
+    encoding: str = ""
+    """Of a text file."""
+    notes: tuple[str, ...] = ()
+    """Guesses that the user should know of."""
 
     @abstractmethod
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:

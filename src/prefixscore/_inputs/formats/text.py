@@ -2,6 +2,8 @@
 
 import codecs
 import io
+import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -11,39 +13,65 @@ from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.formats.shard import BATCH_ROWS
 from prefixscore._inputs.locations import Location, parse_location
 
+UTF_8 = "utf-8-sig"  # which reads it with or without a byte-order mark
+ENCODING_HELP = "The encoding of the text files, such as cp1251. Default: a guess for each."
+
+_log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\ud800-\udfff]")
+_TELLING = re.compile(rb"[\0\x80-\xff]")  # a line with none of these is plain ASCII
+_LIKELIEST = ["utf_8", "utf_16", "cp1252", "cp1251", "gb18030", "cp932", "utf_16_le", "utf_16_be"]
+_MOST_CHAOS = 0.2  # the library's own limit for text that makes sense
 _Item = TypeVar("_Item")
 
 
 def open_text(location: Location, encoding: str) -> TextIO:
     """Line ends are left as they are. A byte that does not decode spoils only its own row."""
-    stream = io.BufferedReader(location.fs.open_input_stream(location.path), 1 << 20)
     errors = "surrogatepass" if encoding.startswith("utf-16") else "surrogateescape"
-    return io.TextIOWrapper(stream, encoding, errors, newline="")
+    return io.TextIOWrapper(_open_bytes(location), encoding, errors, newline="")
 
 
-def detect_encoding(location: Location) -> str:
-    with location.fs.open_input_stream(location.path) as stream:
-        start = stream.read(4)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    # UTF-8 with a damaged byte is still UTF-8: reading it as anything else garbles every row.
-    valid = invalid = 0
-    with open_text(location, "utf-8") as text:
-        while chunk := text.read(1 << 20):
-            if not chunk.isascii():
-                undecoded = len(_UNDECODED.findall(chunk))
-                invalid += undecoded
-                valid += len(chunk) - len(chunk.encode("ascii", "ignore")) - undecoded
-    return (
-        "cp1252" if invalid > 4 * valid and not start.startswith(codecs.BOM_UTF8) else "utf-8-sig"
+def guess_encoding(location: Location) -> str:
+    from charset_normalizer import from_bytes
+
+    with _open_bytes(location) as stream:
+        sample = b"".join(islice(filter(_TELLING.search, stream), 200))
+    wide = 0 in sample[:4] or b"\n\0" in sample
+    sample += b"\0" * (wide and len(sample) % 2)  # the other half of UTF-16's last line end
+
+    matches = from_bytes(sample, cp_isolation=_LIKELIEST, threshold=math.inf)
+    # The library's own first choice takes some valid UTF-8, and "It's" from Windows, for Chinese.
+    ranked = sorted(
+        (wide or name != "utf_8", match.chaos, _LIKELIEST.index(name), name)
+        for match in matches
+        for name in match.could_be_from_charset
+        if match.chaos < _MOST_CHAOS or match.bom or name == "utf_8"
     )
+    return codec_name(ranked[0][-1]) if ranked else UTF_8  # whose damaged rows will fail alone
 
 
-def encoding_note(location: Location, encoding: str) -> str | None:
-    return f"{location} is not UTF-8; reading it as Windows-1252." if encoding == "cp1252" else None
+def codec_name(encoding: str) -> str:
+    """One spelling for each encoding that a user may name."""
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UsageError(
+            f"--encoding {encoding} is not a text encoding that Python knows"
+        ) from None
+    name = codecs.lookup(encoding).name
+    return UTF_8 if name == "utf-8" else name
+
+
+def encoding_of(location: Location, given: str | None) -> tuple[str, str | None]:
+    """The encoding to read with, and a note if that is a guess other than UTF-8."""
+    encoding = codec_name(given) if given else guess_encoding(location)
+    note = (
+        f"Reading {location} as {encoding}. If that is wrong, name the right one with --encoding."
+    )
+    return encoding, None if given or encoding == UTF_8 else note
+
+
+def _open_bytes(location: Location) -> io.BufferedReader:
+    return io.BufferedReader(location.fs.open_input_stream(location.path), 1 << 20)
 
 
 def is_damaged(text: str) -> bool:
@@ -56,14 +84,18 @@ def batched(items: Iterable[_Item], start: int) -> Iterator[list[_Item]]:
         yield batch
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, encoding: str | None) -> str:
     """The whole of a small file that an option names."""
     location = parse_location(path)
     try:
-        with open_text(location, detect_encoding(location)) as file:
+        encoding, note = encoding_of(location, encoding)
+        with open_text(location, encoding) as file:
             text = file.read()
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot read {location}: {first_line(error)}") from error
     if is_damaged(text):
-        raise UsageError(f"cannot read {location}: it has bytes that are not text")
+        name = encoding.removesuffix("-sig")
+        raise UsageError(f"cannot read {location}: it has bytes that are not {name} text")
+    if note:
+        _log.warning("%s", note)
     return text

@@ -1,17 +1,17 @@
 """The audio-loss task: how well does an OmniVoice checkpoint restore masked audio tokens?"""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._errors import RowError, UsageError, each
+from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._table.losses import report_losses, tally_losses
-from prefixscore._table.task import Result, Row, Rows
+from prefixscore._table.task import Result, Row
 from prefixscore._text.rule import check_vocabulary
 from prefixscore.tasks._audio.config import read_audio_config
 from prefixscore.tasks._audio.sample import AudioSample
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class AudioLossTask(AudioTask):
     """Adds `loss`, `codebook_loss_sums` and `codebook_counts` to audio rows."""
 
-    _name = "audio-loss"
+    name = "audio-loss"
     _defaults: ClassVar[Mapping[str, Any]] = {
         "mask_ratio_range": (0.5, 0.5),
         "drop_cond_ratio": 0,
@@ -35,28 +35,28 @@ class AudioLossTask(AudioTask):
         "only_instruct_ratio": 0,
     }
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         return [
             pa.field("loss", pa.float64()),
             pa.field("codebook_loss_sums", pa.list_(pa.float64())),
             pa.field("codebook_counts", pa.list_(pa.int32())),
         ]
 
-    def _settings(self) -> dict[str, Any]:
-        settings = super()._settings()
+    def identity(self) -> dict[str, Any]:
+        settings = super().identity()
         del settings["settings num_audio_codebook"], settings["settings audio_mask_id"]
         return settings  # the checkpoint fixes those two
 
-    def _check(self, model: Model) -> None:
+    def check(self, model: Model) -> None:
         for name, own in read_audio_config(model).fixed_settings.items():
             if (asked := (self.settings or {}).get(name)) not in (None, own):
                 raise UsageError(f"the setting {name} is {asked}, but the checkpoint's is {own}")
         _ = model.tokenizer
 
-    def _load(self, model: Model) -> None:
+    def load(self, model: Model) -> None:
         _audio_model(model)
 
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[AudioSample | RowError]:
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[AudioSample | RowError]:
         settings = replace(self._parsed, **read_audio_config(model).fixed_settings)
 
         def sample_of(row: Row) -> AudioSample:
@@ -70,18 +70,18 @@ class AudioLossTask(AudioTask):
 
         return each(sample_of, rows)
 
-    def _run(self, model: Model, rows: Sequence[AudioSample]) -> pa.Table:
+    def run(self, model: Model, rows: Sequence[AudioSample]) -> list[Result | RowError]:
         audio, warnings = _audio_model(model), self._warnings(model)
-        return self._tabulate(
+        return [
             _as_row(sums, (sample.labels >= 0).sum(1), audio.config.weights, warnings)
             for sample, sums in zip(rows, audio.loss_sums(rows), strict=True)
-        )
+        ]
 
-    def _tally(self, table: pa.Table) -> Counter[str]:
+    def tally(self, table: pa.Table) -> Counter[str]:
         losses = table[self.column_prefix + "loss"].drop_null().to_pylist()
         return tally_losses(losses, [1] * len(losses))
 
-    def _report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return report_losses(totals, "rows")
 
 
@@ -95,7 +95,7 @@ def _as_row(
     sums: np.ndarray, counts: np.ndarray, weights: Sequence[float], warnings: list[str]
 ) -> Result | RowError:
     if not np.isfinite(sums).all():
-        return RowError("non-finite loss: the model gave NaN or infinity; try --dtype float32")
+        return RowError(f"non-finite loss: {NOT_FINITE}")
     result: Result = {"codebook_loss_sums": sums.tolist(), "codebook_counts": counts.tolist()}
     if not counts.any():
         return result | {"warnings": [*warnings, "nothing masked: the row has no loss"]}

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefixscore._model.tokenizers import as_tokenizer
+from prefixscore._model.tokenizers import tokenizer_only
 from prefixscore.tasks._audio.markers import MarkedEncoder
 from prefixscore.tasks._audio.row import parse_row
 from prefixscore.tasks._audio.sample import draw_sample
@@ -21,7 +21,7 @@ class AudioProcessor:
 
     def __init__(self, tokenizer: Any, settings: Mapping[str, Any] | None = None) -> None:
         self._settings = parse_settings(settings)
-        self._encoder = MarkedEncoder(as_tokenizer(tokenizer))
+        self._encoder = MarkedEncoder(tokenizer_only(tokenizer).tokenizer)
         for warning in self._encoder.warnings(simple=self._settings.simple):
             warnings.warn(warning, stacklevel=2)
 

@@ -4,9 +4,6 @@ import json
 import logging
 from dataclasses import fields, replace
 from difflib import get_close_matches
-from typing import Annotated
-
-import typer
 
 from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.formats.text import read_text
@@ -15,16 +12,11 @@ from prefixscore.tasks._audio.task import AudioTask
 
 _log = logging.getLogger(__name__)
 
-SettingsFile = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="A JSON object of ratios, such as an OmniVoice config."),
-]
 
-
-def with_settings(task: AudioTask, path: str | None) -> AudioTask:
+def with_settings(task: AudioTask, path: str | None, encoding: str | None) -> AudioTask:
     if path is None:
         return task
-    text = read_text(path)
+    text = read_text(path, encoding)
     try:
         settings = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,6 +1,6 @@
 """Audio-token rows: how their samples are drawn, and the task that writes those out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ import pyarrow as pa
 from prefixscore._errors import RowError, each
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.task import Row, Rows, Task
+from prefixscore._table.task import Result, Row, Task
 from prefixscore.tasks._audio.markers import MarkedEncoder
 from prefixscore.tasks._audio.row import OPTIONAL_FIELDS, parse_row
 from prefixscore.tasks._audio.sample import AudioSample, draw_sample
@@ -35,13 +35,13 @@ class AudioTask(Task[AudioSample]):
     def _parsed(self) -> AudioSettings:
         return parse_settings(self._defaults, self.settings)
 
-    def _required_columns(self) -> list[tuple[str, ...]]:
+    def required_columns(self) -> list[tuple[str, ...]]:
         return [("audio_tokens",), ("text", "label")]
 
-    def _optional_columns(self) -> list[str]:
+    def optional_columns(self) -> list[str]:
         return [*OPTIONAL_FIELDS, self.column_prefix + "source_row"]
 
-    def _settings(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         # One entry each, so that a refused resume names the setting that changed.
         each = {f"settings {name}": value for name, value in asdict(self._parsed).items()}
         return {"column_prefix": self.column_prefix, "seed": self.seed, **each}
@@ -59,28 +59,25 @@ class AudioTask(Task[AudioSample]):
 class AudioSamplesTask(AudioTask):
     """Adds `input_ids`, `labels`, `audio_mask` and `length` to audio rows. Loads no weights."""
 
-    _name = "samples audio"
+    name = "samples audio"
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         grid = pa.list_(pa.list_(pa.int64()))
         fields = {"input_ids": grid, "labels": grid, "audio_mask": pa.list_(pa.bool_())}
         return list(pa.schema(fields | {"length": pa.int32()}))
 
-    def _check(self, model: Model) -> None:
+    def check(self, model: Model) -> None:
         _ = model.tokenizer
 
-    def _reads_logits(self, model: Model) -> bool:
-        return False
-
-    def _load(self, model: Model) -> None:
+    def load(self, model: Model) -> None:
         _encoder(model)
 
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[AudioSample | RowError]:
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[AudioSample | RowError]:
         return each(lambda row: self._draw(model, row, self._parsed), rows)
 
-    def _run(self, model: Model, rows: Sequence[AudioSample]) -> pa.Table:
+    def run(self, model: Model, rows: Sequence[AudioSample]) -> list[Result]:
         warnings = self._warnings(model)
-        return self._tabulate(
+        return [
             {
                 "input_ids": list(sample.input_ids),
                 "labels": list(sample.labels),
@@ -89,7 +86,7 @@ class AudioSamplesTask(AudioTask):
                 "warnings": warnings,
             }
             for sample in rows
-        )
+        ]
 
 
 def _encoder(model: Model) -> MarkedEncoder:

@@ -6,15 +6,14 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 
 from prefixscore._engine.paths import Fan
-from prefixscore._errors import RowError
+from prefixscore._errors import NOT_FINITE, RowError
 from prefixscore._model import Model
+from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.agentjev import hidden_state_engine
 from prefixscore.tasks._decide.head_files import HeadFiles
 from prefixscore.tasks._decide.questions import Answer, Question
-from prefixscore.tasks._score.ranking import NOT_FINITE, ScoreRequest, rank_requests
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from prefixscore.tasks._decide.head import CandidateHead
 
 Distribution = list[float]
-_TOKENS_LIKE_A_STATE = 64  # what a path's final hidden state takes in memory
+TOKENS_LIKE_A_STATE = 32  # what a path's final hidden state takes in memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +31,12 @@ class DecideRequest:
     questions: list[Question]
     fans: list[Fan]
     head: HeadFiles | None = None
-    prompts: Sequence[ScoreRequest] = ()
-    """Without a head: the same paths, as one scoring request a question."""
+    prompts: Sequence[EncodedRow] = ()
+    """Without a head: the same paths, as one row for each question."""
 
     @property
     def size(self) -> int:
-        states = _TOKENS_LIKE_A_STATE if self.head else 0
-        return sum(fan.size + states * len(fan.branches) for fan in self.fans)
+        return sum(fan.size + TOKENS_LIKE_A_STATE * len(fan.branches) for fan in self.fans)
 
 
 def decide_requests(
@@ -56,15 +54,11 @@ def decide_requests(
     return [_answers(r, list(islice(found[r.head], len(r.questions)))) for r in requests]
 
 
-def zero_shot_distributions(model: Model, prompts: Sequence[ScoreRequest]) -> list[Distribution]:
+def zero_shot_distributions(model: Model, prompts: Sequence[EncodedRow]) -> list[Distribution]:
     """A question that the model fails on gets NaN."""
-    if not prompts:
-        return []
-    scores = rank_requests(model, prompts)["scores"].combine_chunks()
-    shares = pa.ListArray.from_arrays(scores.offsets, scores.values.field("probability"))
     return [
-        row if sound else [np.nan]
-        for row, sound in zip(shares.to_pylist(), scores.is_valid().to_pylist(), strict=True)
+        [np.nan] if isinstance(row, RowError) else np.exp(row - np.logaddexp.reduce(row)).tolist()
+        for row in model.log_probs(prompts)
     ]
 
 
@@ -77,7 +71,7 @@ def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequen
 def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
     from prefixscore.tasks._decide.head import load_head
 
-    width = hidden_state_engine(model).backbone.config.hidden_size
+    width = hidden_state_engine(model).hidden_size
     return model.keep(files, lambda: load_head(files, width).to(model.device))
 
 
@@ -94,5 +88,5 @@ def _with_head(
 
 def _answers(request: DecideRequest, distributions: list[Distribution]) -> list[Answer] | RowError:
     if not np.isfinite(np.concatenate(distributions)).all():
-        return RowError(NOT_FINITE)
+        return RowError(f"non-finite score: {NOT_FINITE}")
     return list(map(Question.answer, request.questions, distributions))

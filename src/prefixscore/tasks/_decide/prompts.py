@@ -10,10 +10,9 @@ from prefixscore._engine.ragged import Ragged
 from prefixscore._errors import RowError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._text import rule
+from prefixscore._text.rule import EncodedRow
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks._decide.questions import Question
-from prefixscore.tasks._score.ranking import ScoreRequest
-from prefixscore.tasks._score.task import ScoreTask
 
 _STATE_MARK = "[STATE]"
 _MESSAGE, _REPLY = "prefixscore-message", "prefixscore-reply"
@@ -21,14 +20,14 @@ _MESSAGE, _REPLY = "prefixscore-message", "prefixscore-reply"
 
 def zero_shot_prompts(
     model: Model, state: str, questions: Sequence[Question], *, list_options: bool
-) -> list[ScoreRequest]:
+) -> list[EncodedRow]:
     """For each question, a prompt whose candidates' probabilities are its distribution."""
     context = model.limits.context
     if context and len(state) > context:  # refuse it before it is copied for every candidate
         _check_length(len(model.tokenizer.encode([state])[0]), context, "the state has")
     asked = each(lambda one: _prompt_and_replies(model, state, one, list_options), questions)
     requests = []
-    for question, request in zip(questions, ScoreTask()._requests(model, asked), strict=True):
+    for question, request in zip(questions, model.encode(asked), strict=True):
         with _naming(question):
             requests.append(or_raise(request))
     return requests

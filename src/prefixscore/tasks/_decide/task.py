@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,8 @@ from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.rows import read_rows
-from prefixscore._table.task import Prepared, Row, Rows, Task
+from prefixscore._table.schema import input_columns
+from prefixscore._table.task import Prepared, Result, Row, Task
 from prefixscore.tasks._decide.agentjev import built_in_head, check_backbone, hidden_state_engine
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._decide.head_files import HeadFiles, read_head_folder
@@ -70,7 +71,7 @@ class QuestionsTask(Task[Prepared]):
     def _fixed_questions(self) -> list[Question] | None:
         return None if self.questions is None else parse_questions(self.questions)
 
-    def _required_columns(self) -> list[tuple[str, ...]]:
+    def required_columns(self) -> list[tuple[str, ...]]:
         asked = self.questions_column if self.questions is None else None
         return [(name,) for name in (self.state_column, asked, self.gold_column) if name]
 
@@ -97,7 +98,7 @@ class QuestionsTask(Task[Prepared]):
 class DecideTask(QuestionsTask[DecideRequest]):
     """Adds `answers` to rows of a state and its questions."""
 
-    _name = "decide"
+    name = "decide"
 
     head: str | None = option(None, help="A folder that `prefixscore fit` wrote for this model.")
 
@@ -113,57 +114,46 @@ class DecideTask(QuestionsTask[DecideRequest]):
     def _head_for(self, model: Model) -> HeadFiles | None:
         return self._fitted_head or built_in_head(model)
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         return [pa.field("answers", pa.list_(pa.struct(_ANSWER)))]
 
-    def _settings(self) -> dict[str, Any]:
-        settings = super()._settings()
+    def identity(self) -> dict[str, Any]:
+        settings = super().identity()
         del settings["gold_column"]  # it changes only the summary
         return settings | {"head": self._fitted_head.digest if self._fitted_head else None}
 
-    def _check(self, model: Model) -> None:
+    def check(self, model: Model) -> None:
         check_backbone(model)
         if self._fitted_head:
             self._fitted_head.check_fitted_on(model.identity())
         self._head_for(model)
 
-    def _reads_logits(self, model: Model) -> bool:
-        return self._head_for(model) is None
-
-    def _load(self, model: Model) -> None:
+    def load(self, model: Model) -> None:
         hidden_state_engine(model)
         if head := self._head_for(model):
             loaded_head(model, head)
 
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[DecideRequest | RowError]:
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[DecideRequest | RowError]:
         def request(row: Row) -> DecideRequest:
-            return self._encode(model, parse_state(row[self.state_column]), self._questions_of(row))
+            state, questions = parse_state(row[self.state_column]), self._questions_of(row)
+            if head := self._head_for(model):
+                return DecideRequest(questions, head_fans(model, state, questions), head)
+            prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
+            return DecideRequest(questions, [prompt.fan for prompt in prompts], None, prompts)
 
         return each(request, rows)
 
-    def _request(self, model: Model, state: object, questions: object) -> DecideRequest:
-        """Check and tokenise a state and its questions, for `decide_requests`."""
-        return self._encode(model, parse_state(state), parse_questions(questions))
+    def run(self, model: Model, rows: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
+        answered = decide_requests(model, rows)
+        return each(lambda answers: {"answers": list(map(_as_struct, answers))}, answered)
 
-    def _encode(self, model: Model, state: str, questions: list[Question]) -> DecideRequest:
-        if head := self._head_for(model):
-            return DecideRequest(questions, head_fans(model, state, questions), head)
-        prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
-        return DecideRequest(questions, [prompt.row.fan for prompt in prompts], None, prompts)
-
-    def _run(self, model: Model, rows: Sequence[DecideRequest]) -> pa.Table:
-        return self._tabulate(
-            result if isinstance(result, RowError) else {"answers": list(map(_as_struct, result))}
-            for result in decide_requests(model, rows)
-        )
-
-    def _cost(self, rows: Sequence[DecideRequest]) -> int:
+    def cost(self, rows: Sequence[DecideRequest]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])
 
-    def _tally(self, table: pa.Table) -> Counter[str]:
+    def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
         answers = self.column_prefix + "answers"
-        for row in read_rows(table, [*self._columns(), answers]):
+        for row in read_rows(table, [*input_columns(self), answers]):
             try:
                 questions = self._labelled_questions_of(row)
             except RowError:
@@ -178,7 +168,7 @@ class DecideTask(QuestionsTask[DecideRequest]):
                     tally["bad gold"] += question.gold is not None
         return tally
 
-    def _report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         lines = []
         if judged := totals["judged"]:
             lines += [("Judged", f"{judged:,} questions with gold"), *Quality.of(totals).lines()]

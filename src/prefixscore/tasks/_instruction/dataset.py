@@ -10,9 +10,9 @@ from torch.utils.data import Dataset
 from prefixscore._errors import RowError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
-from prefixscore._model.tokenizers import as_tokenizer
-from prefixscore._table.rows import readable_rows
-from prefixscore._table.task import Row
+from prefixscore._model import Model
+from prefixscore._model.tokenizers import tokenizer_only
+from prefixscore._table.run import prepared_rows
 from prefixscore.tasks._instruction.sample import InstructionSample
 from prefixscore.tasks._instruction.task import InstructionSamplesTask
 
@@ -39,6 +39,7 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         chat: bool = False,
         append_eos: bool = False,
         strict: bool = False,
+        encoding: str | None = None,
     ) -> None:
         task = InstructionSamplesTask(
             max_length=max_length,
@@ -49,12 +50,11 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
             append_eos=append_eos,
             column_prefix="__prefixscore_",  # nothing is written, so no name may be in the way
         )
-        tokenizer = as_tokenizer(tokenizer)
-        task._check_tokenizer(tokenizer)
+        task.check(model := tokenizer_only(tokenizer))
         self._samples: list[InstructionSample] = []
         self.errors: dict[int, str] = {}
         """Why each bad row was left out, by its number among all the rows, from 0."""
-        for number, sample in enumerate(task._samples(tokenizer, _rows(os.fspath(path), task))):
+        for number, sample in enumerate(_samples(os.fspath(path), encoding, task, model)):
             if isinstance(sample, RowError):
                 self.errors[number] = str(sample)
             else:
@@ -78,8 +78,10 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         return {name: torch.from_numpy(ids) for name, ids in self._samples[index].padded().items()}
 
 
-def _rows(path: str, task: InstructionSamplesTask) -> Iterator[Row | RowError]:
-    inputs = scan_inputs(parse_location(path), task)
+def _samples(
+    path: str, encoding: str | None, task: InstructionSamplesTask, model: Model
+) -> Iterator[InstructionSample | RowError]:
+    inputs = scan_inputs(parse_location(path), task, encoding=encoding)
     for index in range(len(inputs.files)):
         for table in inputs.stream(index):
-            yield from readable_rows(table, task._columns())
+            yield from prepared_rows(task, model, table)

@@ -1,7 +1,7 @@
 """The loss task: how surprising is each response, given its instruction?"""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
 from typing import Literal
@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.paths import Fan, joint_cost
-from prefixscore._errors import RowError, each, or_raise
+from prefixscore._errors import NOT_FINITE, RowError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.losses import report_losses, tally_losses
-from prefixscore._table.task import Result, Rows
+from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._instruction.task import InstructionTask
@@ -35,25 +35,22 @@ class LossRequest:
 class LossTask(InstructionTask[LossRequest]):
     """Adds the response's `loss`, `perplexity` and `num_tokens` to instruction rows."""
 
-    _name = "loss"
+    name = "loss"
 
     ifd: bool = option(False, help="Also give the loss with no prompt, and the ratio of the two.")
     truncate: Literal["left"] | None = option(None, help="Cut a prompt that is too long.")
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         fields = {"loss": pa.float64(), "perplexity": pa.float64(), "num_tokens": pa.int32()}
         if self.ifd:
             fields |= {"unconditional_loss": pa.float64(), "ifd": pa.float64()}
         return list(pa.schema(fields))
 
-    def _check(self, model: Model) -> None:
+    def check(self, model: Model) -> None:
         model.check_causal()
         self._check_tokenizer(model.tokenizer)
 
-    def _load(self, model: Model) -> None:
-        _ = model.engine
-
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[LossRequest | RowError]:
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[LossRequest | RowError]:
         tokenizer, cut = model.tokenizer, self.truncate is not None
 
         def request(forms: tuple[EncodedRow | RowError, ...]) -> LossRequest:
@@ -66,25 +63,25 @@ class LossTask(InstructionTask[LossRequest]):
         ]
         return each(request, zip(*streams, strict=True))
 
-    def _run(self, model: Model, rows: Sequence[LossRequest]) -> pa.Table:
+    def run(self, model: Model, rows: Sequence[LossRequest]) -> list[Result | RowError]:
         scores = model.engine.score([fan for row in rows for fan in row.fans])
         losses = np.abs(scores.totals() / scores.lengths).reshape(len(rows), -1)
-        return self._tabulate(map(_as_row, rows, losses.tolist()))
+        return list(map(_as_row, rows, losses.tolist()))
 
-    def _cost(self, rows: Sequence[LossRequest]) -> int:
+    def cost(self, rows: Sequence[LossRequest]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])
 
-    def _tally(self, table: pa.Table) -> Counter[str]:
+    def tally(self, table: pa.Table) -> Counter[str]:
         columns = (table[self.column_prefix + name] for name in ("loss", "num_tokens"))
         return tally_losses(*(column.to_pylist() for column in columns))
 
-    def _report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return report_losses(totals, "response tokens")
 
 
 def _as_row(row: LossRequest, losses: list[float]) -> Result | RowError:
     if not np.isfinite(losses).all():
-        return RowError("non-finite loss: the model gave NaN or infinity; try --dtype float32")
+        return RowError(f"non-finite loss: {NOT_FINITE}")
     with np.errstate(over="ignore"):
         result: Result = {"loss": losses[0], "perplexity": np.exp(losses[0])}
     if len(losses) > 1:

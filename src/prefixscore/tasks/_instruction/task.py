@@ -1,6 +1,6 @@
 """Instruction rows: how their prompt is built, and the task that makes tensors of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text, is_absent
-from prefixscore._table.task import Prepared, Row, Rows, Task
+from prefixscore._table.task import Prepared, Result, Row, Task
 from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
 from prefixscore._text.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ class InstructionTask(Task[Prepared]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._required_columns()  # parses the template
+        self.required_columns()  # parses the template
 
     @cached_property
     def _template(self) -> Template | None:
@@ -52,10 +52,10 @@ class InstructionTask(Task[Prepared]):
     def _response_columns(self) -> tuple[str, ...]:
         return (self.response_column,) if self.response_column else ("response", "output")
 
-    def _required_columns(self) -> list[tuple[str, ...]]:
+    def required_columns(self) -> list[tuple[str, ...]]:
         return [*((name,) for name in self._prompt_columns), self._response_columns]
 
-    def _optional_columns(self) -> list[str]:
+    def optional_columns(self) -> list[str]:
         return [_INPUT]
 
     def _check_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -66,7 +66,7 @@ class InstructionTask(Task[Prepared]):
             raise UsageError(f"--append-eos needs an EOS token, and {name} has none")
 
     def _encode(
-        self, tokenizer: Tokenizer, rows: Rows, *, with_prompt: bool = True
+        self, tokenizer: Tokenizer, rows: Iterable[Row], *, with_prompt: bool = True
     ) -> Iterator[EncodedRow | RowError]:
         def texts(row: Row) -> TextRow:
             prompt, warnings = self._prompt(row) if with_prompt else ("", [])
@@ -107,29 +107,23 @@ class InstructionTask(Task[Prepared]):
 class InstructionSamplesTask(InstructionTask[InstructionSample]):
     """Adds `input_ids`, `attention_mask` and `labels` to instruction rows. Loads no weights."""
 
-    _name = "samples instruction"
+    name = "samples instruction"
 
     max_length: int = option(512, minimum=2, help="Cut or pad each sample to this many tokens.")
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         names = "input_ids", "attention_mask", "labels"
         return [pa.field(name, pa.list_(pa.int64())) for name in names]
 
-    def _check(self, model: Model) -> None:
+    def check(self, model: Model) -> None:
         self._check_tokenizer(model.tokenizer)
 
-    def _reads_logits(self, model: Model) -> bool:
-        return False
-
-    def _load(self, model: Model) -> None:
+    def load(self, model: Model) -> None:
         _ = model.tokenizer
 
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[InstructionSample | RowError]:
-        return self._samples(model.tokenizer, rows)
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[InstructionSample | RowError]:
+        encoded = self._encode(model.tokenizer, rows)
+        return each(lambda row: cut_to_length(model.tokenizer, row, self.max_length), encoded)
 
-    def _samples(self, tokenizer: Tokenizer, rows: Rows) -> Iterator[InstructionSample | RowError]:
-        encoded = self._encode(tokenizer, rows)
-        return each(lambda row: cut_to_length(tokenizer, row, self.max_length), encoded)
-
-    def _run(self, model: Model, rows: Sequence[InstructionSample]) -> pa.Table:
-        return self._tabulate({**sample.padded(), "warnings": sample.warnings} for sample in rows)
+    def run(self, model: Model, rows: Sequence[InstructionSample]) -> list[Result]:
+        return [{**sample.padded(), "warnings": sample.warnings} for sample in rows]

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts
 from prefixscore._engine.ragged import Flags, Indices, Ragged, offsets_of, spans
+from prefixscore._errors import NOT_FINITE
 from prefixscore._model import Model
 from prefixscore._text.rule import NO_START, EncodedRow
 
 Normalize = Literal["token", "char"]
 
-NOT_FINITE = "non-finite score: the model gave NaN or infinity; try --dtype float32"
+_FAILED = f"non-finite score: {NOT_FINITE}"
 _STARTS_DIFFER = (
     "starts differ: a token spans the end of the prompt, so probability and best "
     "compare totals from the earliest start"
@@ -75,7 +76,7 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
             "scores": scores,
             "best": pa.array(ranking.best, pa.int32(), mask=failed),
             "warnings": pa.array(warnings, pa.list_(pa.string())),
-            "error": pa.array([NOT_FINITE if bad else None for bad in failed], pa.string()),
+            "error": pa.array([_FAILED if bad else None for bad in failed], pa.string()),
         }
     )
 

@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from prefixscore._engine.paths import joint_cost
 from prefixscore._engine.ragged import Tokens
-from prefixscore._errors import RowError, UsageError, each, or_raise
+from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.rows import parse_list, read_rows
-from prefixscore._table.task import Row, Rows, Task
+from prefixscore._table.task import Row, Task
 from prefixscore._text import rule
 from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
@@ -28,7 +28,7 @@ from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_reque
 class ScoreTask(Task[ScoreRequest]):
     """Adds `scores` and `best` to rows of a prompt and its candidates."""
 
-    _name = "score"
+    name = "score"
 
     prompt_column: str = option("prompt", help="The column that holds the prompt.")
     candidates_column: str = option("candidates", help="The column that holds the candidates.")
@@ -51,13 +51,13 @@ class ScoreTask(Task[ScoreRequest]):
                 "--top-k cannot be used with --normalize: a normalised score can rise as tokens "
                 "are added, so no candidate could be ruled out early"
             )
-        self._required_columns()  # parses the template
+        self.required_columns()  # parses the template
 
     @cached_property
     def _template(self) -> Template | None:
         return None if self.template is None else Template(self.template)
 
-    def _required_columns(self) -> list[tuple[str, ...]]:
+    def required_columns(self) -> list[tuple[str, ...]]:
         names = list(self._template.columns) if self._template else [self.prompt_column]
         if self.candidates is None:
             names.append(self.candidates_column)
@@ -65,39 +65,28 @@ class ScoreTask(Task[ScoreRequest]):
             names.append(self.gold_column)
         return [(name,) for name in names]
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         scores = pa.list_(score_type(tokens=self.token_logprobs))
         return [pa.field("scores", scores), pa.field("best", pa.int32())]
 
-    def _settings(self) -> dict[str, Any]:
-        settings = super()._settings()
+    def identity(self) -> dict[str, Any]:
+        settings = super().identity()
         del settings["gold_column"]  # it changes only the summary
         return settings
 
-    def _check(self, model: Model) -> None:
-        model.check_causal()
+    def check(self, model: Model) -> None:
+        super().check(model)
         if not model.tokenizer.hf.chat_template and self.chat:
             raise UsageError(f"--chat needs a chat template, and {model.options.model} has none")
 
-    def _load(self, model: Model) -> None:
-        _ = model.engine
-
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[ScoreRequest | RowError]:
-        return self._requests(model, each(self._cells, rows))
-
-    def _request(self, model: Model, prompt: Any, candidates: Any) -> ScoreRequest:
-        return or_raise(next(self._requests(model, [(prompt, candidates)])))
-
-    def _requests(
-        self, model: Model, asked: Iterable[tuple[Any, Any] | RowError]
-    ) -> Iterator[ScoreRequest | RowError]:
-        """Check and tokenise prompts and their candidates, given as text or as token ids."""
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[ScoreRequest | RowError]:
         tokenizer, affixed = model.tokenizer, lru_cache(64)(self._all_affixed)
 
-        def checked(pair: tuple[Any, Any]) -> TextRow | EncodedRow:
-            if pair[0] is None:
+        def checked(row: Row) -> TextRow | EncodedRow:
+            prompt, candidates = self._cells(row)
+            if prompt is None:
                 raise RowError("null prompt")
-            prompt, candidates = _as_python(pair[0]), _as_list(pair[1])
+            prompt, candidates = _as_python(prompt), _as_list(candidates)
             if self.chat:
                 prompt = tokenizer.chat_prompt(prompt)
             if isinstance(prompt, str):
@@ -108,15 +97,15 @@ class ScoreTask(Task[ScoreRequest]):
             row = rule.fit_model(tokenizer, row, model.limits, cut=self.truncate is not None)
             return ScoreRequest(row, self.token_logprobs, self.top_k, self.normalize)
 
-        return each(request, rule.encode_rows(tokenizer, each(checked, asked)))
+        return each(request, rule.encode_rows(tokenizer, each(checked, rows)))
 
-    def _run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
+    def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
         return rank_requests(model, rows)
 
-    def _cost(self, rows: Sequence[ScoreRequest]) -> int:
+    def cost(self, rows: Sequence[ScoreRequest]) -> int:
         return joint_cost([request.row.fan for request in rows])
 
-    def _tally(self, table: pa.Table) -> Counter[str]:
+    def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
         if self.gold_column:
             best = self.column_prefix + "best"
@@ -129,7 +118,7 @@ class ScoreTask(Task[ScoreRequest]):
                     tally["right" if candidates[gold] == candidates[row[best]] else "wrong"] += 1
         return tally
 
-    def _report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         lines = []
         if judged := totals["right"] + totals["wrong"]:
             accuracy = totals["right"] / judged

@@ -1,7 +1,7 @@
 """The batch task that turns labelled decisions into stored vectors."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.paths import joint_cost
-from prefixscore._errors import RowError, each
+from prefixscore._errors import NOT_FINITE, RowError, each
 from prefixscore._model import Model
-from prefixscore._table.task import Result, Row, Rows
+from prefixscore._table.task import Result, Row
 from prefixscore.tasks._decide.agentjev import check_backbone, hidden_state_engine
 from prefixscore.tasks._decide.answers import (
+    TOKENS_LIKE_A_STATE,
     DecideRequest,
     candidate_vectors,
     zero_shot_distributions,
@@ -21,7 +22,6 @@ from prefixscore.tasks._decide.answers import (
 from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
 from prefixscore.tasks._decide.questions import parse_state
 from prefixscore.tasks._decide.task import QuestionsTask
-from prefixscore.tasks._score.ranking import NOT_FINITE
 
 REPORT_SHARE = 0.1
 """States whose draw is under this are kept for the report, and also answered zero-shot."""
@@ -42,27 +42,26 @@ class Labelled:
 
     @property
     def size(self) -> int:
-        return sum(fan.path_tokens for fan in self.request.fans)  # stands in for its vectors
+        return self.request.size + sum(prompt.size for prompt in self.request.prompts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeTask(QuestionsTask[Labelled]):
     """Adds each question's candidate vectors and gold, and the draw that places the state."""
 
-    _name = "fit"
-    _most_rows = 1024  # a row holds a vector for each of its candidates
+    name = "fit"
 
-    def _result_fields(self) -> list[pa.Field]:
+    def result_fields(self) -> list[pa.Field]:
         encoded = pa.field("encoded_questions", pa.list_(pa.struct(_ENCODED)))
         return [encoded, pa.field("state_draw", pa.float64())]
 
-    def _check(self, model: Model) -> None:
+    def check(self, model: Model) -> None:
         check_backbone(model)
 
-    def _load(self, model: Model) -> None:
+    def load(self, model: Model) -> None:
         hidden_state_engine(model)
 
-    def _prepare(self, model: Model, rows: Rows) -> Iterator[Labelled | RowError]:
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Labelled | RowError]:
         return each(lambda row: self._labelled(model, row), rows)
 
     def _labelled(self, model: Model, row: Row) -> Labelled:
@@ -74,28 +73,30 @@ class EncodeTask(QuestionsTask[Labelled]):
             prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
         return Labelled(DecideRequest(questions, fans, prompts=prompts), golds, draw)
 
-    def _run(self, model: Model, rows: Sequence[Labelled]) -> pa.Table:
+    def run(self, model: Model, rows: Sequence[Labelled]) -> list[Result | RowError]:
         vectors = iter(candidate_vectors(model, [row.request for row in rows]))
         prompts = [prompt for row in rows for prompt in row.request.prompts]
         zero_shot = iter(zero_shot_distributions(model, prompts))
-        return self._tabulate(
+        return [
             _as_row(
                 row,
                 [found.numpy().ravel() for found in islice(vectors, len(row.golds))],
                 list(islice(zero_shot, len(row.request.prompts))),
             )
             for row in rows
-        )
+        ]
 
-    def _cost(self, rows: Sequence[Labelled]) -> int:
-        return joint_cost([fan for row in rows for fan in row.request.fans])
+    def cost(self, rows: Sequence[Labelled]) -> int:
+        """The stored vectors count too, so that a part stays small enough to hold."""
+        fans = [fan for row in rows for fan in row.request.fans]
+        return joint_cost(fans) + TOKENS_LIKE_A_STATE * sum(len(fan.branches) for fan in fans)
 
 
 def _as_row(
     row: Labelled, vectors: list[np.ndarray], zero_shot: list[list[float]]
 ) -> Result | RowError:
     if not np.isfinite(np.concatenate([*vectors, *zero_shot])).all():
-        return RowError(NOT_FINITE)
+        return RowError(f"non-finite score: {NOT_FINITE}")
     kinds = [question.type for question in row.request.questions]
     encoded = zip_longest(kinds, row.golds, vectors, zero_shot)
     return {"encoded_questions": list(encoded), "state_draw": row.draw}

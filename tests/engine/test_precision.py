@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from operator import and_
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -9,6 +10,8 @@ import pytest
 import torch
 
 from prefixscore import Scorer
+from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.precision import InFloat32, token_drift
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import make_engine, path, score_paths
 from tests.engine.test_architectures import FAMILIES
@@ -83,3 +86,19 @@ def test_the_drift_is_near_the_real_one_whether_or_not_the_weights_were_rounded(
     ours, theirs = (s.score("", [TEXT], token_logprobs=True)[0].tokens for s in (half, exact))
     errors = [abs(a.log_prob - b.log_prob) for a, b in zip(ours, theirs, strict=True)]
     assert 1 / 3 < half._model.drift / np.quantile(errors, 0.9) < 3
+
+
+def test_the_drift_needs_no_wide_copy_of_the_vocabulary_and_never_stops_a_load(monkeypatch):
+    backbone, sample = Backbone(tiny_module(vocab_size=5000).bfloat16()), np.arange(9, dtype="i4")
+    widen, sizes = InFloat32._widen, []
+
+    def watched(mode, value, **more):
+        sizes.append(value.numel() if torch.is_tensor(value) else 0)
+        return widen(mode, value, **more)
+
+    monkeypatch.setattr(InFloat32, "_widen", watched)
+    assert 0 < token_drift(backbone, sample, weights_rounded=True) != pytest.approx(0.1, abs=0.002)
+    assert max(sizes) < backbone.head.weight.numel() / 2
+
+    monkeypatch.setattr(InFloat32, "_widen", Mock(side_effect=torch.OutOfMemoryError))
+    assert token_drift(backbone, sample, weights_rounded=False) == pytest.approx(0.1, abs=0.002)

@@ -7,6 +7,7 @@ import pytest
 
 from prefixscore import UsageError
 from prefixscore._inputs.formats.text import read_text
+from prefixscore._table.rows import READ_ERROR
 from tests.inputs.test_inputs import read
 from tests.support import CASES
 
@@ -35,6 +36,7 @@ def save(path, prompts, encoding):
         (JAPANESE, "cp932", "cp932"),
         (RUSSIAN, "utf-8-sig", None),
         *((CHINESE * 200, name, name) for name in ("utf-16", "utf-16-le", "utf-16-be")),
+        (["hi 😊 there"] * 300, "utf-16", "utf-16"),
         (["plain"], "utf-16-le", "utf-16-le"),
     ],
 )
@@ -44,6 +46,15 @@ def test_the_text_is_read_and_any_guess_but_utf_8_is_named(
     assert read(save(tmp_path / "in.csv", prompts, encoding))["prompt"].to_pylist() == prompts
     notes = [record.getMessage().split(".csv ")[1].split(".")[0] for record in caplog.records]
     assert notes == ([f"as {guess}"] if guess else [])
+
+
+@pytest.mark.parametrize("damage", [b"\xff,[]\n", b"caf\xc3"])
+def test_a_damaged_byte_in_utf_8_spoils_only_its_row(damage, tmp_path):
+    file = save(tmp_path / "in.csv", ["Le café est très bon"] * 90, "utf-8")
+    file.write_bytes(file.read_bytes() + damage)
+    table = read(file)
+    assert table["prompt"].to_pylist()[:90] == ["Le café est très bon"] * 90
+    assert table[READ_ERROR].is_valid().to_pylist() == [False] * 90 + [True]
 
 
 def test_a_russian_file_from_windows():

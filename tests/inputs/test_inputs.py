@@ -229,11 +229,14 @@ def test_tiny_files_are_packed_and_integer_labels_are_text(score, tmp_path, scor
         ("**/t*.csv", "a/b/three a/two"),
         ("[ab]", "a/b/three a/two"),
         ("_*/*.csv", "_staging/four"),
+        ("_staging", "_staging/four"),
+        ("_s*", "_staging/four"),
+        ("*/_*.csv", ""),
         ("nowhere/*.csv", ""),
     ],
 )
 def test_globs_skip_hidden_names_unless_they_ask_for_them(pattern, found, tmp_path):
-    for name in ("one", "a/two", "a/b/three", "a/.two", "_staging/four"):
+    for name in ("one", "a/two", "a/b/three", "a/.two", "_staging/four", "_staging/_s"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / f"{name}.csv").touch()
     files = find_files(parse_location(f"{tmp_path}/{pattern}"), None)

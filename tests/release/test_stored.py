@@ -67,4 +67,5 @@ def test_a_fitted_head_gives_the_answers_that_it_gave():
 def test_an_unfinished_job_that_garbled_its_input_is_refused(resume, tmp_path):
     shutil.copy(CASES / "inputs" / "cyrillic.csv", tmp_path)
     run = resume(tmp_path / "cyrillic", source="cyrillic.csv")
-    assert run.status == 2 and "cyrillic.csv. It is now read as cp1251" in run.err
+    assert run.status == 2 and "cyrillic.csv in another encoding" in run.err
+    assert resume(tmp_path / "cyrillic", "--encoding=cp1252", source="cyrillic.csv").status == 0

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
+from prefixscore._batch.corrections import check_same_rules
 from prefixscore._batch.executor import Executor
-from prefixscore._batch.manifest import Manifest, correction_since, differences
+from prefixscore._batch.manifest import Manifest, differences
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
 from prefixscore._batch.parts import rows_per_part
 from prefixscore._batch.stages import Plan, read_receipt
@@ -58,7 +59,7 @@ def run_job(
     inputs = scan_inputs(parse_location(source), task, output.location, encoding=options.encoding)
     model = Model(model_options)
     task.check(model)
-    manifest = asked = _describe(inputs, model, task)
+    manifest = _describe(inputs, model, task)
 
     with output.locked():
         stored = output.read_manifest()
@@ -69,11 +70,8 @@ def run_job(
         resuming = manifest is stored
         summary, pending = _take_stock(output, manifest, task) if resuming else (Summary(), None)
 
-        if pending and (correction := correction_since(manifest, asked, model)):
-            raise UsageError(
-                f"{output.location} holds an unfinished job {correction}, so new parts would not "
-                "match. Finish it with the release that began it, or start afresh with --overwrite"
-            )
+        if pending:
+            check_same_rules(manifest, output, inputs, model)
         if pending != []:
             with start_executor(model) as executor:
                 if not resuming:

@@ -8,11 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from prefixscore._errors import UsageError
-from prefixscore._model import Model
 from prefixscore._options import flag
 
 FORMAT_VERSION = 2
-"""Version 1 has no `kernel` and no `encoding` of an input. See also `correction_since`."""
+"""Version 1 has no `kernel` and no `encoding` of an input. See also corrections.py."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -111,19 +110,6 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
                 yield _changed(
                     f"the column {name}", stored.columns.get(name), asked.columns.get(name)
                 )
-
-
-def correction_since(stored: Manifest, asked: Manifest, model: Model) -> str | None:
-    """What the release that began `stored` did that would give other numbers today."""
-    if stored.format_version > 1:
-        return None
-    has_head = stored.task == "decide" and (stored.settings["head"] or model.agentjev_weights)
-    if stored.dtype != "float32" and not (has_head or stored.task.startswith("samples")):
-        return f"whose logits were rounded to {stored.dtype}. They are now kept in float32"
-    for file in asked.inputs:
-        if file["encoding"] and not file["encoding"].startswith(("utf-8", "utf-16", "cp1252")):
-            return f"that misread {file['path']}. It is now read as {file['encoding']}"
-    return None
 
 
 def _changed(what: str, before: object, now: object) -> str:

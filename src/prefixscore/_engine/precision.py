@@ -1,10 +1,12 @@
 """How close to float32 a result must be, and how close half precision comes."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
@@ -12,8 +14,13 @@ from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.paths import Fan, Stats
 from prefixscore._engine.plain import PlainMode
 from prefixscore._engine.ragged import Tokens
+from prefixscore._errors import first_line
+
+_log = logging.getLogger(__name__)
 
 HALF = (torch.bfloat16, torch.float16)
+_LOOK_UPS = (F.embedding, torch.Tensor.__getitem__, torch.Tensor.__len__)
+_USUAL_DRIFT = 13  # in units of the dtype's epsilon, which is 0.1 nats in bfloat16
 
 
 def float32_tolerance(log_prob: Any) -> Any:
@@ -31,8 +38,12 @@ def token_drift(backbone: Backbone, sample: Tokens, *, weights_rounded: bool) ->
     if backbone.dtype not in HALF or backbone.head is None or len(sample) < 2:
         return 0.0
     plain, fans = PlainMode(backbone, Stats()), [Fan.of_path(sample, 1)]
-    with InFloat32(backbone.device if weights_rounded else None):
-        exact = plain.score(fans).log_probs
+    try:
+        with InFloat32(backbone.device if weights_rounded else None):
+            exact = plain.score(fans).log_probs
+    except Exception as error:  # no room for one layer in float32, or code that needs its dtype
+        _log.info("The drift cannot be measured, so a usual one is assumed: %s.", first_line(error))
+        return _USUAL_DRIFT * torch.finfo(backbone.dtype).eps
     return float(np.quantile(np.abs(plain.score(fans).log_probs - exact), 0.9))
 
 
@@ -50,13 +61,17 @@ class InFloat32(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func in _LOOK_UPS:  # a whole vocabulary's table would take gigabytes
+            table = args[1] if func is F.embedding else args[0]
+            found = func(*args, **(kwargs or {}))
+            return self._widen(found, is_weight=isinstance(table, torch.nn.Parameter))
         args, kwargs = tree_map(self._widen, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _widen(self, value: Any) -> Any:
+    def _widen(self, value: Any, *, is_weight: bool = False) -> Any:
         if not (isinstance(value, torch.Tensor) and value.dtype in HALF):
             return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
-        if not (self._noise and isinstance(value, torch.nn.Parameter)):
+        if not (self._noise and (is_weight or isinstance(value, torch.nn.Parameter))):
             return value.float()
         lost = 0.37 * torch.finfo(value.dtype).eps  # half a last digit, as a share of the value
         wide = torch.empty_like(value, dtype=torch.float32)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import pyarrow as pa
@@ -91,20 +92,30 @@ def find_files(source: Location, output: Location | None) -> list[InputFile]:
     # A folder that matches stands for all the files in it.
     pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", source.path)  # fsspec refuses a**b
     found = [source.path] if fixed == len(parts) else _glob(source.fs, pattern)
-    infos: dict[str, pafs.FileInfo] = {}
+    files = {}
     for match in source.fs.get_file_info(found):
         is_folder = match.type == pafs.FileType.Directory
         inside = replace(source, path=match.path).children(recursive=True) if is_folder else [match]
-        infos |= {info.path: info for info in inside}
+        depth = match.path.count("/") + 1
+        for info in inside:
+            location, names = replace(source, path=info.path), info.path.split("/")
+            hidden = _any_hidden(names[fixed:depth], parts[fixed:]) or _any_hidden(
+                names[depth:], []
+            )
+            ours = output and str(location).startswith(f"{output}/")
+            if not (info.type == pafs.FileType.Directory or hidden or ours):
+                partitions = _partitions(names[fixed:-1])
+                files[info.path] = InputFile(location, info.size, info.mtime_ns, partitions)
+    return [files[path] for path in sorted(files)]
 
-    files, named = [], {part[0] for part in parts[fixed:]}
-    for path, info in sorted(infos.items()):
-        location, names = replace(source, path=path), path.split("/")[fixed:]
-        hidden = any(name[0] in {".", "_"} - named and "=" not in name for name in names)
-        ours = output and str(location).startswith(f"{output}/")
-        if not (info.type == pafs.FileType.Directory or hidden or ours):
-            files.append(InputFile(location, info.size, info.mtime_ns, _partitions(names[:-1])))
-    return files
+
+def _any_hidden(names: list[str], pattern: list[str]) -> bool:
+    """A name that starts with . or _ is hidden, unless its part of the pattern starts so too."""
+    if "**" in pattern:
+        at = pattern.index("**")
+        pattern = [*pattern[:at], *"*" * (len(names) - len(pattern) + 1), *pattern[at + 1 :]]
+    pairs = zip(names, chain(pattern, repeat("*")), strict=False)
+    return any(name[0] in "._" and "=" not in name and name[0] != part[0] for name, part in pairs)
 
 
 def _glob(fs: pafs.FileSystem, pattern: str) -> list[str]:

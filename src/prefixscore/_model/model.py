@@ -171,6 +171,11 @@ class Model:
         from prefixscore._engine.precision import token_drift
 
         backbone, cache_mb = Backbone(module.to(self.device)), self.options.prefix_cache_mb
+        self.drift = token_drift(
+            backbone,
+            self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0]),
+            weights_rounded=self.config.dtype not in (self.dtype, torch.bfloat16),
+        )
         self.running = Engine(
             backbone,
             self.stats,
@@ -179,11 +184,6 @@ class Model:
             cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
         )
         self.limits = Limits(backbone.context, backbone.vocabulary)
-        self.drift = token_drift(
-            backbone,
-            self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0]),
-            weights_rounded=self.config.dtype not in (self.dtype, torch.bfloat16),
-        )
         return self.running
 
     def check_causal(self) -> None:

@@ -130,7 +130,9 @@ def _merges_whole_text(backend: Any, parts: list[dict[str, Any]]) -> bool:
     )
     by_word = model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix
     has_bytes = all(model.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256))
-    drops_nothing = model.unk_token is not None or (model.byte_fallback and has_bytes)
+    # An unknown line end could be fused with an unknown character before it.
+    marks_unknown = model.unk_token is not None and model.token_to_id("\n") is not None
+    drops_nothing = marks_unknown or (model.byte_fallback and has_bytes)
     has_space = model.token_to_id("\u2581") is not None and len(parts) > 0
     return as_written and not by_word and drops_nothing and has_space
 

@@ -2,11 +2,11 @@
 
 import codecs
 import io
+import json
 import logging
-import math
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import TextIO, TypeVar
 
 from prefixscore._errors import UsageError, first_line
@@ -18,9 +18,8 @@ ENCODING_HELP = "The encoding of the text files, such as cp1251. Default: a gues
 
 _log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_TELLING = re.compile(rb"[\0\x80-\xff]")  # a line with none of these is plain ASCII
-_LIKELIEST = ["utf_8", "utf_16", "cp1252", "cp1251", "gb18030", "cp932", "utf_16_le", "utf_16_be"]
-_MOST_CHAOS = 0.2  # the library's own limit for text that makes sense
+_CODE_PAGES = ["cp1252", "cp1251", "gb18030", "cp932"]  # a tie goes to the first
+_LINES_SAMPLED = 200
 _Item = TypeVar("_Item")
 
 
@@ -31,22 +30,22 @@ def open_text(location: Location, encoding: str) -> TextIO:
 
 
 def guess_encoding(location: Location) -> str:
+    """Unicode, unless most of the first lines that are not ASCII are not Unicode either.
+
+    The library is asked only for a code page, as it takes some UTF-8 for Chinese or Japanese.
+    """
+    with _open_bytes(location) as stream:
+        unicode = codec_name(json.detect_encoding(stream.read(4)))
+    with open_text(location, unicode) as text:
+        lines = list(islice(filterfalse(str.isascii, text), _LINES_SAMPLED))
+    if unicode != UTF_8 or 2 * sum(map(is_damaged, lines)) <= len(lines):
+        return unicode
+
     from charset_normalizer import from_bytes
 
-    with _open_bytes(location) as stream:
-        sample = b"".join(islice(filter(_TELLING.search, stream), 200))
-    wide = 0 in sample[:4] or b"\n\0" in sample
-    sample += b"\0" * (wide and len(sample) % 2)  # the other half of UTF-16's last line end
-
-    matches = from_bytes(sample, cp_isolation=_LIKELIEST, threshold=math.inf)
-    # The library's own first choice takes some valid UTF-8, and "It's" from Windows, for Chinese.
-    ranked = sorted(
-        (wide or name != "utf_8", match.chaos, _LIKELIEST.index(name), name)
-        for match in matches
-        for name in match.could_be_from_charset
-        if match.chaos < _MOST_CHAOS or match.bom or name == "utf_8"
-    )
-    return codec_name(ranked[0][-1]) if ranked else UTF_8  # whose damaged rows will fail alone
+    matches = from_bytes("".join(lines).encode(errors="surrogateescape"), cp_isolation=_CODE_PAGES)
+    fits = [(m.chaos, _CODE_PAGES.index(name)) for m in matches for name in m.could_be_from_charset]
+    return _CODE_PAGES[min(fits, default=(0, 0))[1]]
 
 
 def codec_name(encoding: str) -> str:

@@ -53,8 +53,8 @@ def busy_share(file: Path, model: str, rate: float, *flags: str) -> float:
     """Of the time from the device's first pass to its last."""
     device, load = Device(rate), stages.PartScorer.__init__
 
-    def stubbed(scorer, *arguments):
-        load(scorer, *arguments)
+    def stubbed(scorer, *arguments, **keywords):
+        load(scorer, *arguments, **keywords)
         host.stub(scorer, device.queue)
 
     with (

@@ -232,6 +232,7 @@ def test_tiny_files_are_packed_and_integer_labels_are_text(score, tmp_path, scor
         ("_staging", "_staging/four"),
         ("_s*", "_staging/four"),
         ("*/_*.csv", ""),
+        ("**/_staging/**/*.csv", "_staging/four"),
         ("nowhere/*.csv", ""),
     ],
 )

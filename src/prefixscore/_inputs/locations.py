@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass, field, replace
-from itertools import chain, repeat
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import pyarrow as pa
@@ -14,6 +13,7 @@ from pyarrow import fs as pafs
 from prefixscore._errors import UsageError, first_line
 
 _URL = re.compile(r"([a-z][a-z0-9+]*)://(?:([^/]*@))?([^?]*)(?:\?(.*))?")
+_HIDDEN = re.compile(r"/(?=[._][^/=]*(?:/|$))")  # but _key=value is a partition
 
 SHARE_ADVICE = "use s3:// or gs://, or a folder that is mounted at the same path on every node"
 
@@ -89,43 +89,38 @@ def find_files(source: Location, output: Location | None) -> list[InputFile]:
         if fixed == len(parts):
             raise UsageError(f"the input {source} does not exist")
 
-    # A folder that matches stands for all the files in it.
-    pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", source.path)  # fsspec refuses a**b
-    found = [source.path] if fixed == len(parts) else _glob(source.fs, pattern)
     files = {}
-    for match in source.fs.get_file_info(found):
+    matches = [info] if fixed == len(parts) else _glob(source)
+    for match in matches:  # a folder stands for all the files in it
         is_folder = match.type == pafs.FileType.Directory
         inside = replace(source, path=match.path).children(recursive=True) if is_folder else [match]
-        depth = match.path.count("/") + 1
         for info in inside:
-            location, names = replace(source, path=info.path), info.path.split("/")
-            hidden = _any_hidden(names[fixed:depth], parts[fixed:]) or _any_hidden(
-                names[depth:], []
-            )
+            location = replace(source, path=info.path)
+            hidden = _HIDDEN.search(info.path, len(match.path))
             ours = output and str(location).startswith(f"{output}/")
             if not (info.type == pafs.FileType.Directory or hidden or ours):
-                partitions = _partitions(names[fixed:-1])
+                partitions = _partitions(info.path.split("/")[fixed:-1])
                 files[info.path] = InputFile(location, info.size, info.mtime_ns, partitions)
     return [files[path] for path in sorted(files)]
 
 
-def _any_hidden(names: list[str], pattern: list[str]) -> bool:
-    """A name that starts with . or _ is hidden, unless its part of the pattern starts so too."""
-    if "**" in pattern:
-        at = pattern.index("**")
-        pattern = [*pattern[:at], *"*" * (len(names) - len(pattern) + 1), *pattern[at + 1 :]]
-    pairs = zip(names, chain(pattern, repeat("*")), strict=False)
-    return any(name[0] in "._" and "=" not in name and name[0] != part[0] for name, part in pairs)
-
-
-def _glob(fs: pafs.FileSystem, pattern: str) -> list[str]:
+def _glob(source: Location) -> list[pafs.FileInfo]:
     from fsspec.implementations.arrow import ArrowFSWrapper
+    from fsspec.utils import glob_translate
 
-    # By default it would skip a folder that it cannot list, and the rows in it.
-    try:
-        return ArrowFSWrapper(fs, skip_instance_cache=True).glob(pattern, on_error="raise")
+    pattern = re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", source.path)  # fsspec refuses **.csv
+    try:  # by default it would skip a folder that it cannot list, and the rows in it
+        paths = ArrowFSWrapper(source.fs, skip_instance_cache=True).glob(pattern, on_error="raise")
     except FileNotFoundError:
         return []
+    matching = re.compile(glob_translate(pattern)).match
+
+    def only_by_wildcard(path: str) -> bool:
+        """Whether it has a hidden name that would match with any other first character."""
+        starts = (found.end() for found in _HIDDEN.finditer(path))
+        return any(matching(f"{path[:at]}\0{path[at + 1 :]}") for at in starts)
+
+    return source.fs.get_file_info([path for path in paths if not only_by_wildcard(path)])
 
 
 def _partitions(folders: list[str]) -> dict[str, str | None]:

@@ -82,9 +82,9 @@ def compare(sources: dict[str, Path], flags: list[str], files: list[Path], runs:
             )
             for side, source in sources.items()
         }
-        for _ in range(runs):
+        for number in range(runs):
             for file in files:
-                for side, process in sides.items():
+                for side, process in list(sides.items())[:: -1 if number % 2 else 1]:
                     print(file.resolve(), file=process.stdin, flush=True)
                     found[side][file].append(json.loads(process.stdout.readline()))
     return {

@@ -225,6 +225,7 @@ def test_tiny_files_are_packed_and_integer_labels_are_text(score, tmp_path, scor
     [
         ("", "a/b/three a/two one"),
         ("*.csv", "one"),
+        ("**", "a/b/three a/two one"),
         ("**.csv", "one"),
         ("**/t*.csv", "a/b/three a/two"),
         ("[ab]", "a/b/three a/two"),

@@ -96,7 +96,7 @@ def find_files(source: Location, output: Location | None) -> list[InputFile]:
         inside = replace(source, path=match.path).children(recursive=True) if is_folder else [match]
         for info in inside:
             location = replace(source, path=info.path)
-            hidden = _HIDDEN.search(info.path, len(match.path))
+            hidden = _HIDDEN.search(info.path, len(match.path.rstrip("/")))
             ours = output and str(location).startswith(f"{output}/")
             if not (info.type == pafs.FileType.Directory or hidden or ours):
                 partitions = _partitions(info.path.split("/")[fixed:-1])

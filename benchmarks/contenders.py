@@ -14,9 +14,8 @@ FORK_BATCH = 16
 
 def forget(scorer: Scorer) -> None:
     """Empty the prefix cache, so that a timed run starts with nothing."""
-    shared = scorer._model.engine.shared
-    if shared and shared.cache:
-        shared.cache.clear()
+    if shared := scorer._model.engine.shared:
+        shared.forget()
 
 
 def with_prefixscore(scorer: Scorer, table: pa.Table) -> list[float]:
@@ -70,7 +69,7 @@ class KVFork:
             endings = [torch.tensor(paths[index][fork:]) for index in batch]
             ids = torch.nn.utils.rnn.pad_sequence(endings, batch_first=True).to(device)
             forked = copy.deepcopy(cache)
-            forked.batch_repeat_interleave(len(batch))
+            forked.reorder_cache(torch.zeros(len(batch), dtype=torch.long, device=device))
             logits = self.model(ids[:, :-1], **{keyword: forked}).logits
             picked = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0].tolist()
             for index, ending, row in zip(batch, endings, picked, strict=True):

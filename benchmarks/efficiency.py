@@ -7,16 +7,18 @@ import pyarrow as pa
 import torch
 
 from prefixscore import Scorer
-from prefixscore._engine.forest import scoring_forest
+from prefixscore._engine.forest import Forest, scoring_forest
 from prefixscore.tasks import ScoreTask
 
 
-def necessary_flops(scorer: Scorer, table: pa.Table) -> float:
-    """The weights on every node, the head on read nodes, and attention over ancestors."""
-    model = scorer._model
+def forest_of(scorer: Scorer, table: pa.Table) -> Forest:
     requests = scorer.prepare(ScoreTask(), table.to_pylist())
-    forest = scoring_forest([request.row.fan for request in requests])
-    backbone = model.engine.backbone
+    return scoring_forest([request.row.fan for request in requests])
+
+
+def necessary_flops(scorer: Scorer, forest: Forest) -> float:
+    """The weights on every node, the head on read nodes, and attention over ancestors."""
+    backbone = scorer._model.engine.backbone
     config = backbone.config
     layers = [m for m in backbone.body.modules() if not isinstance(m, torch.nn.Embedding)]
     weights = sum(p.numel() for m in layers for p in m.parameters(recurse=False) if p.dim() > 1)

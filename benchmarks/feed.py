@@ -81,7 +81,7 @@ def main() -> None:
     torch.set_num_threads(1)
     print("| | one part at a time | two at a time, as on a GPU |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as name:
-        model = workloads.save_tiny_model(Path(name, "model"), arguments.tokenizer)
+        model = workloads.save_with_tokenizer(Path(name, "model"), arguments.tokenizer)
         for shape, rows in ROWS.items():
             pq.write_table(workloads.generate(shape, rows), file := Path(name, "rows.parquet"))
             shares = [

@@ -36,7 +36,7 @@ GPU_PASS = 16384
 def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -> None:
     """Make a scorer plan as for a GPU, but compute nothing. This works on older commits too."""
 
-    def run_pass(tokens, depths, plan):
+    def run_pass(tokens, depths, plan, **_):
         on_pass(len(tokens))
         return torch.zeros(len(plan.read_rows), 1)
 
@@ -120,7 +120,7 @@ def main() -> None:
         if arguments.forward:
             flags = ["--model", arguments.model, "--forward"]
         else:
-            flags = ["--model", workloads.save_tiny_model(folder / "model", arguments.model)]
+            flags = ["--model", workloads.save_with_tokenizer(folder / "model", arguments.model)]
         found = compare(sources, flags, files, arguments.runs)
 
     def line(label: str, cells) -> None:

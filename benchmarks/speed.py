@@ -19,7 +19,7 @@ from transformers.utils import logging
 
 from benchmarks import workloads
 from benchmarks.contenders import KVFork, forget, with_lm_eval, with_prefixscore
-from benchmarks.efficiency import matrix_rate, necessary_flops
+from benchmarks.efficiency import forest_of, matrix_rate, necessary_flops
 from prefixscore import Scorer
 
 OURS, HARNESS, FORK, LM_EVAL = "prefixscore", "prefixscore in lm-eval", "KV fork", "lm-eval"
@@ -28,19 +28,19 @@ OURS, HARNESS, FORK, LM_EVAL = "prefixscore", "prefixscore in lm-eval", "KV fork
 class Field:
     """All contenders, loaded on one device in one dtype."""
 
-    def __init__(self, name: str, device: str, batch_sizes: list[int]) -> None:
-        self.scorer = Scorer(name, device=device)
+    def __init__(self, name: str, device: str, batch_sizes: list[int], sharing: str) -> None:
+        self.scorer = Scorer(name, device=device, sharing=sharing)
         info = self.scorer.info
         self.device, self.dtype = torch.device(info.device), getattr(torch, info.dtype)
         self.fork = KVFork(name, self.device, self.dtype)
         self.batch_sizes, self.hf, self.harness = batch_sizes, None, None
-        if importlib.util.find_spec("lm_eval"):
+        if batch_sizes and importlib.util.find_spec("lm_eval"):
             from lm_eval.models.huggingface import HFLM
 
             from prefixscore.harness import PrefixScoreLM
 
             self.hf = HFLM(name, device=str(self.device), dtype=self.dtype)
-            self.harness = PrefixScoreLM(name, device=device)
+            self.harness = PrefixScoreLM(name, device=device, sharing=sharing)
 
     def entries(self, table: pa.Table, counts: workloads.RowCounts) -> dict:
         """For each contender, its rows and a function that scores them."""
@@ -82,7 +82,8 @@ def measure(field: Field, table: pa.Table, counts: workloads.RowCounts, runs: in
     for _, score in entries.values():
         score(warm_up if field.device.type == "cpu" else table.slice(0, 1))
     rates = {name: [] for name in entries}
-    flops, totals, efficiencies = necessary_flops(field.scorer, table), {}, []
+    forest, totals, efficiencies = forest_of(field.scorer, table), {}, []
+    flops, computed = necessary_flops(field.scorer, forest), field.scorer.stats.computed_tokens
     for _ in range(runs):
         before = matrix_rate(field.device, field.dtype)
         for name, (rows, score) in entries.items():
@@ -109,6 +110,7 @@ def measure(field: Field, table: pa.Table, counts: workloads.RowCounts, runs: in
     return {
         "rows": len(table),
         "rows_per_second": {LM_EVAL if n == best else n: median(rates[n]) for n in entries},
+        "tokens_per_node": (field.scorer.stats.computed_tokens - computed) / runs / len(forest),
         "efficiency": median(efficiencies),
         "largest_difference": differences,
         "all_runs": rates,
@@ -139,6 +141,7 @@ def report(results: dict) -> None:
         line(f"times {name}", lambda r, name=name: f"{rate(r, OURS) / rate(r, name):.3g}")
     if HARNESS in names:
         line("speed kept in lm-eval", lambda r: f"{rate(r, HARNESS) / rate(r, OURS):.0%}")
+    line("computed tokens over the trie's nodes", lambda r: f"{r['tokens_per_node']:.2f}")
     line("efficiency", lambda r: f"{r['efficiency']:.0%}")
     line("largest difference, nats", lambda r: f"{max(r['largest_difference'].values()):.1g}")
 
@@ -148,10 +151,12 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path, help="default: generated rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--random-weights", action="store_true", help="of Qwen3-0.6B's shape")
+    parser.add_argument("--hybrid", action="store_true", help="random weights, like Qwen3.5's")
+    parser.add_argument("--sharing", default="auto")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--scale", type=float, help="times the rows; default 1, or 16 on cuda")
-    parser.add_argument("--lm-eval-batch-sizes", type=int, nargs="+", default=[4, 8])
+    parser.add_argument("--lm-eval-batch-sizes", type=int, nargs="*", default=[4, 8])
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     logging.set_verbosity_error()
@@ -172,7 +177,9 @@ def main() -> None:
             rows = [row for table in tables.values() for row in table.to_pylist()]
             texts = [text for row in rows for text in (row["prompt"], *row["candidates"])]
             model = workloads.save_random_model(Path(folder), workloads.QWEN3_06B, texts)
-        field = Field(model, arguments.device, arguments.lm_eval_batch_sizes)
+        elif arguments.hybrid:
+            model = workloads.save_with_tokenizer(Path(folder), model, workloads.HYBRID_130M)
+        field = Field(model, arguments.device, arguments.lm_eval_batch_sizes, arguments.sharing)
         info = field.scorer.info
         print(f"{info.device}, {info.dtype}, {info.mode}, {info.kernel}: {info.reason}")
         results = {}

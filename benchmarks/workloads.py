@@ -72,6 +72,17 @@ QWEN3_06B = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
+HYBRID_130M = {  # Qwen3.5-0.8B at half its width: three linear-attention layers in every four
+    "model_type": "qwen3_5_text",
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 20,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 TINY = {
     "vocab_size": 1024,
     "hidden_size": 32,
@@ -97,11 +108,14 @@ def save_random_model(folder: Path, shape: dict, texts: list[str]) -> str:
     return str(folder)
 
 
-def save_tiny_model(folder: Path, tokenizer: str) -> str:
-    """A tiny Qwen3 with random weights, and the tokenizer of a real model."""
-    from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
+def save_with_tokenizer(folder: Path, tokenizer: str, shape: dict = TINY) -> str:
+    """A model with random weights, by default a tiny Qwen3, and the tokenizer of a real model."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(tokenizer)
     loaded.save_pretrained(folder)
-    Qwen3ForCausalLM(Qwen3Config(**TINY | {"vocab_size": len(loaded)})).save_pretrained(folder)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**{"model_type": "qwen3"} | shape | {"vocab_size": len(loaded)})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)

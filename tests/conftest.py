@@ -57,6 +57,15 @@ def shared_ray():
 
 
 @pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A Hugging Face Hub on 127.0.0.1, with an empty cache."""
+    from tests.hub import Hub
+
+    with Hub(monkeypatch, tmp_path / "hub cache") as server:
+        yield server
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs a command line in this process, and gives its status, out and err."""
 

@@ -1,27 +1,18 @@
-import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoConfig, AutoModel
 
-from prefixscore import RowError, Scorer, UsageError
-from prefixscore.tasks import ScoreTask
+from prefixscore import RowError, Scorer
 from tests.batch.jobs import log_probs
 from tests.support import (
-    CASES,
-    SMALL,
     eager_log_probs,
     near,
-    save_model,
     tiny_module,
-    tiny_tokenizer,
 )
 
 TEXTS = st.lists(st.sampled_from([" the", " par", "cel", " ", "é"]), max_size=4).map("".join)
@@ -114,90 +105,3 @@ def test_scoring_needs_no_ray_and_importing_needs_no_torch(tiny_model):
         "print(prefixscore.Scorer(sys.argv[1]).score('a', ['b']).best)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tiny_model]) == b"0\n"
-
-
-def save_adapter(folder, base, seed=0):
-    """Gives the adapted model's log-probability of token 7 after 5 and 6."""
-    import peft
-
-    module = tiny_module()
-    torch.manual_seed(seed)
-    settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(module, settings).eval()
-    adapted.peft_config["default"].base_model_name_or_path = base
-    adapted.save_pretrained(folder)
-    return eager_log_probs(adapted, [5, 6, 7], 2)[0]
-
-
-class TestLoading:
-    @pytest.mark.parametrize(("kind", "name"), [("bert", "BertModel"), ("t5", "T5Model")])
-    def test_other_kinds_of_model_are_refused_by_name(self, kind, name, tmp_path):
-        AutoConfig.for_model(kind, architectures=[name]).save_pretrained(tmp_path)
-        with pytest.raises(UsageError, match=f"is a {name}, not a causal language model"):
-            Scorer(tmp_path)
-
-    def test_an_audio_checkpoint_is_sent_to_its_own_command(self):
-        with pytest.raises(UsageError, match="use it with audio-loss"):
-            Scorer(CASES / "audio_tiny")
-
-    def test_a_missing_head_is_never_made_up(self, tmp_path):
-        save_model(tmp_path, AutoModel.from_config(AutoConfig.for_model("llama", **SMALL)))
-        AutoConfig.for_model("llama", **SMALL).save_pretrained(tmp_path)
-        with pytest.raises(UsageError, match=r"lm_head\.weight"):
-            Scorer(tmp_path)
-
-    def test_a_missing_tokenizer_or_chat_template_is_named(self, tmp_path):
-        tiny_module("gpt2").save_pretrained(tmp_path)
-        with pytest.raises(UsageError, match="cannot load the tokenizer"):
-            Scorer(tmp_path)
-        with pytest.raises(UsageError, match="needs a chat template"):
-            Scorer("distilbert/distilgpt2", task=ScoreTask(chat=True))
-
-    def test_an_adapter_is_merged(self, tiny_model, tmp_path):
-        expected = save_adapter(tmp_path, tiny_model)
-        assert [expected] != near(eager_log_probs(tiny_module(), [5, 6, 7], 2))
-        for scorer in (Scorer(tiny_model, adapter=tmp_path), Scorer(tmp_path)):
-            assert scorer.score([5, 6], [[7]])[0].log_prob == near(expected)
-
-    def test_a_jobs_workers_load_the_adapters_revision(
-        self, tiny_model, tmp_path, cli, monkeypatch
-    ):
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-        repository, expected = tmp_path / "models--our--adapter", {}
-        (repository / "refs").mkdir(parents=True)
-        for seed, branch in enumerate(["main", "older"]):
-            commit = str(seed) * 40
-            (repository / "refs" / branch).write_text(commit)
-            expected[branch] = save_adapter(repository / "snapshots" / commit, tiny_model, seed)
-        assert expected["main"] != near(expected["older"])
-
-        rows = tmp_path / "rows.jsonl"
-        rows.write_text(json.dumps({"prompt": [5, 6], "candidates": [[7]]}))
-        for flags in (
-            ["--model", "our/adapter", "--revision", "older"],
-            ["--model", tiny_model, "--adapter", "our/adapter", "--adapter-revision", "older"],
-        ):
-            run = cli("score", rows, tmp_path / "out", *flags, "--no-ray", "--overwrite")
-            assert run.status == 0, run.err
-            assert log_probs(pq.read_table(tmp_path / "out")) == near([expected["older"]])
-
-    def test_remote_code_runs_only_when_trusted(self, tmp_path):
-        save_model(tmp_path, tiny_module(), tiny_tokenizer())
-        Path(tmp_path, "own.py").write_text(
-            "from transformers import LlamaConfig, LlamaForCausalLM\n"
-            "class Config(LlamaConfig): model_type = 'own'\n"
-            "class Own(LlamaForCausalLM): config_class = Config\n"
-        )
-        config = json.loads((tmp_path / "config.json").read_text())
-        classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Own"}
-        (tmp_path / "config.json").write_text(
-            json.dumps(config | {"model_type": "own", "auto_map": classes})
-        )
-        with pytest.raises(UsageError, match="--trust-remote-code"):
-            Scorer(tmp_path)
-        assert Scorer(tmp_path, trust_remote_code=True).mode == "shared"
-
-    def test_a_revision_is_pinned_to_its_commit(self):
-        commit = Scorer("distilbert/distilgpt2", revision="main")._model.source.commit
-        assert len(commit) == 40 and int(commit, 16)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from prefixscore._engine.shared import ScoringRun
+from prefixscore._engine.run import Run
 from tests.batch.jobs import save_rows
 
 
@@ -15,9 +15,9 @@ def test_a_sound_model_passes(cli, tiny_model, dtype):
 
 
 def test_a_fault_that_the_probe_misses_exits_with_1(cli, tiny_model, tmp_path, monkeypatch):
-    sound = ScoringRun.scores
+    sound = Run.scores
     monkeypatch.setattr(
-        ScoringRun, "scores", lambda run, values: sound(run, values - int(len(run.forest) > 80))
+        Run, "scores", lambda run, values: sound(run, values - int(len(run.forest) > 80))
     )
     run = cli("verify", save_rows(tmp_path / "in.parquet", 30), "--model", tiny_model)
     assert run.status == 1 and "24 candidates are beyond the tolerance" in run.err

@@ -21,7 +21,7 @@ def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1):
         )
     finally:
         torch.set_num_threads(threads)
-    if engine.shared:
+    if engine.method.kernel:
         engine.shared.fewest_in_a_lane = 1
     return engine
 

@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from prefixscore._engine import forest as forest_module
 from prefixscore._engine.cache import PrefixCache
 from prefixscore._engine.memory import Budget
-from prefixscore._engine.probe import Probe
-from prefixscore._engine.tiled import TiledKernel
 from tests.engine.strategies import (
     branching_paths,
     fans_of,
@@ -24,7 +22,7 @@ from tests.support import eager_log_probs, near, tiny_module
 
 MODULE = tiny_module()
 SHARED, PLAIN = make_engine(MODULE, lanes=3), make_engine(MODULE, share=False)
-LAYOUT = torch.inference_mode()(lambda: Probe(SHARED.backbone, 99).layout(TiledKernel))()
+LAYOUT = torch.inference_mode()(SHARED.shared.layout)()
 # A budget and a thread count. With three threads, passes run side by side.
 SCHEDULES = st.sampled_from([(1, 1), (2, 1), (3, 1), (7, 1), (1000, 1), (3, 3), (7, 3), (1000, 3)])
 
@@ -41,7 +39,8 @@ def assert_right(engine, paths):
         assert ours.greedy.tolist() == plain.greedy.tolist()
 
 
-def test_the_plain_mode_is_one_eager_forward():
+def test_padded_batches_give_what_one_eager_forward_does():
+    assert PLAIN.method.reason == "padded batches, since sharing is turned off"
     for p, scores in zip(branching_paths(), score_paths(PLAIN, branching_paths()), strict=True):
         assert scores.log_probs == near(eager_log_probs(MODULE, p.tokens, p.start))
 

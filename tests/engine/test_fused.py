@@ -5,8 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from prefixscore._engine import engine as engine_module
-from prefixscore._engine import fused
+from prefixscore._engine import fused, ladder
 from prefixscore._engine.attention import LayerRule
 from prefixscore._engine.forest import scoring_forest
 from prefixscore._engine.fused import FusedKernel
@@ -31,8 +30,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 @pytest.fixture(autouse=True, scope="module")
 def fused_first():
     with pytest.MonkeyPatch.context() as patch:
-        ways = [(FusedKernel, None), (TiledKernel, None)]
-        patch.setattr(engine_module, "_ways_to_share", lambda _: ways)
+        patch.setattr(ladder, "_kernels", lambda _: [(FusedKernel, None), (TiledKernel, None)])
         yield
 
 

@@ -6,7 +6,6 @@ import torch
 
 from prefixscore._engine.forest import scoring_forest
 from prefixscore._engine.precision import half_tolerance
-from prefixscore._engine.shared import ScoringRun
 from tests.engine.strategies import branching_paths, fans_of, make_engine
 from tests.engine.test_architectures import FAMILIES
 from tests.support import eager_log_probs, tiny_module
@@ -36,10 +35,10 @@ def test_a_pass_never_waits_for_the_gpu():
     module = family_module("Qwen3").to("cuda", torch.bfloat16)
     engine = make_engine(module, budget=700, cache_bytes=1 << 24)
     with torch.inference_mode():
-        run = ScoringRun(engine.shared, scoring_forest(fans_of(branching_paths(400))))
+        run = engine.shared.start(scoring_forest(fans_of(branching_paths(400))))
         torch.cuda.set_sync_debug_mode("error")
         try:
             run.compute(np.arange(len(run.forest)))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert np.isfinite(run.close()()).all()
+        assert np.isfinite(run.values()()).all()

@@ -11,8 +11,8 @@ from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.cache import PrefixCache
 from prefixscore._engine.forest import scoring_forest
 from prefixscore._engine.memory import Budget, bytes_per_token, free_bytes, plan_memory
+from prefixscore._engine.packed import PackedMode, PackedRun
 from prefixscore._engine.paths import Stats
-from prefixscore._engine.shared import Run, ScoringRun, SharedMode
 from prefixscore._engine.tiled import TiledKernel
 from tests.engine.strategies import (
     branching_paths,
@@ -50,7 +50,8 @@ def plan_for_8b(**asked):
         module = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **LLAMA_8B))
     activations = Backbone(module.bfloat16()).activation_bytes
     asked = {"pass_tokens": None, "cache_bytes": None} | asked
-    return plan_memory(CUDA, LAYOUT_8B, activations, usual_tokens=16384, **asked), activations
+    stored = bytes_per_token(LAYOUT_8B)
+    return plan_memory(CUDA, stored, activations, usual_tokens=16384, **asked), activations
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_a_search_on_a_small_device_holds_few_bytes_and_is_still_exact(monkeypat
     rows = [[path([n] * 30 + [*end], 30) for end in row] for n, row in enumerate(endings)]
     roomy = make_engine(tiny_module(), cache_bytes=None)
     monkeypatch.setattr(memory, "free_bytes", lambda _: 400_000)
-    tight, held, accept = make_engine(tiny_module(), cache_bytes=None), [], Run._accept
+    tight, held, accept = make_engine(tiny_module(), cache_bytes=None), [], PackedRun._accept
     assert tight.pass_tokens < 100 < roomy.pass_tokens
     assert sum(t.nbytes for layer in tight.shared.cache.pool for t in layer) <= 80_000
 
@@ -85,7 +86,7 @@ def test_a_search_on_a_small_device_holds_few_bytes_and_is_still_exact(monkeypat
         accept(run, step)
         held.append(sum(t.nbytes for layer in run.held.layers for t in layer))
 
-    monkeypatch.setattr(Run, "_accept", watched)
+    monkeypatch.setattr(PackedRun, "_accept", watched)
     for row, found in zip(rows, search_rows(tight, rows, 1), strict=True):
         assert max(held) <= 40_000
         totals = [scores.log_probs.sum() for scores in score_paths(roomy, row)]
@@ -139,10 +140,10 @@ def test_a_pass_never_waits_for_the_device(kernel, kind, monkeypatch):
         type(head)(backbone.head.weight, None),
     )
     cache = PrefixCache(1 << 20, [(torch.empty(0, 2, 8, device="meta"),) * 2] * 2)
-    mode = SharedMode(backbone, kernel, Budget(100), Stats(), cache)
+    mode = PackedMode(backbone, kernel, Budget(100), Stats(), cache)
     with torch.inference_mode():
         for _ in ("cold", "from the cache"):
-            run = ScoringRun(mode, scoring_forest(fans_of(branching_paths(100))))
+            run = mode.start(scoring_forest(fans_of(branching_paths(100))))
             run.compute(np.arange(len(run.forest)))
             run._lease.commit()
             assert run.done.all()

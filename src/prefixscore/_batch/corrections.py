@@ -1,5 +1,11 @@
 """Where an earlier release gave other numbers, the job that it began cannot be finished by us."""
 
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._errors import UsageError
@@ -8,9 +14,12 @@ from prefixscore._model import Model
 
 
 def check_same_rules(stored: Manifest, output: OutputFolder, inputs: Inputs, model: Model) -> None:
-    if stored.format_version > 1:
-        return
-    if cause := _rounded_logits(stored, model) or _misread_text(stored, output, inputs):
+    cause = None
+    if stored.format_version < 2:
+        cause = _rounded_logits(stored, model) or _misread_text(stored, output, inputs)
+    if stored.format_version < 3:
+        cause = cause or _other_model(model)
+    if cause:
         raise UsageError(
             f"{output.location} holds an unfinished job {cause}, so new parts would not match. "
             "Finish it with the release that began it, or start afresh with --overwrite"
@@ -22,6 +31,28 @@ def _rounded_logits(stored: Manifest, model: Model) -> str | None:
     if stored.dtype == "float32" or has_head or stored.task.startswith("samples"):
         return None
     return f"whose logits were rounded to {stored.dtype}. They are now kept in float32"
+
+
+def _other_model(model: Model) -> str | None:
+    if len(model.tokenizer.opening) > 1:
+        return "that left out one of the tokenizer's opening tokens"
+    if model.source.file("tekken.json"):
+        return "that did not tokenise text as tekken.json says"
+    if not model.adapter:
+        return None
+    unadapted: dict[str, Any] = {"model": model.source.name, "revision": model.source.commit}
+    unadapted |= {"adapter": None, "adapter_revision": None}
+    with suppress(UsageError):  # no job could begin if the base model has no tokenizer
+        base = Model(replace(model.options, **unadapted))
+        ours, then = model.tokenizer.hf, base.tokenizer.hf
+        if (ours.get_vocab(), ours.chat_template) != (then.get_vocab(), then.chat_template):
+            return "that ignored the adapter's own tokenizer or chat template"
+    saved = model.adapter.file("adapter_config.json")
+    targets = json.loads(saved.read_bytes()).get("target_modules") if saved else None
+    tied = getattr(model.config, "tie_word_embeddings", False)
+    if tied and re.search("embed|lm_head|wte", str(targets)):
+        return "that merged the adapter wrongly into tied embeddings"
+    return None
 
 
 def _misread_text(stored: Manifest, output: OutputFolder, inputs: Inputs) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from prefixscore._errors import UsageError
 from prefixscore._options import flag
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Version 1 has no `kernel` and no `encoding` of an input. See also corrections.py."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
@@ -65,7 +65,7 @@ class Manifest:
         try:
             fields = json.loads(data)
             version = fields["format_version"]
-            if version in (1, FORMAT_VERSION):
+            if version in range(1, FORMAT_VERSION + 1):
                 return Manifest(**fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{where} is damaged, or is not prefixscore's") from error

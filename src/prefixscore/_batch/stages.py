@@ -79,6 +79,7 @@ class PartScorer(Scorer):
         self._output.write_part(self._manifest, part, table)
         summary = summarize(self._task, table)
         summary.method, summary.started = self._model.method, started
+        summary.notes = self._model.notes
         with self._reporting:
             summary.tokens = Counter(asdict(self.stats)) - self._reported
             self._reported += summary.tokens

@@ -24,6 +24,8 @@ class Summary:
     tokens: Counter[str] = field(default_factory=Counter)
     """The engine's stats, for this run alone."""
     method: Method = field(default_factory=Method)
+    notes: list[str] = field(default_factory=list)
+    """What was amiss when the model loaded."""
     resumed_rows: int = 0
     started: float = float("inf")
     """When the first part of this run reached a loaded model, in seconds since the epoch."""
@@ -33,6 +35,7 @@ class Summary:
         for name in ("failures", "warnings", "tally", "tokens"):
             getattr(self, name).update(getattr(other, name))
         self.examples = other.examples | self.examples
+        self.notes += [note for note in other.notes if note not in self.notes]
         self.started = min(self.started, other.started)
         # Among actors that differ, one that fell back is the one to hear of.
         if other.method.mode and not self.method.fallback:

@@ -48,7 +48,7 @@ def verify_model(
 
     task, table = replace(task, top_k=None), _built_in_rows() if table is None else table
     tested, seconds, info = _timed(task, options, table)
-    dtype, unshared = info.dtype, replace(options, sharing="off")
+    dtype, unshared = info.dtype, replace(options, sharing="off", max_batch_tokens=1)
     plain, plain_seconds, _ = _timed(task, unshared, table)
     exact = plain
     if dtype != "float32":

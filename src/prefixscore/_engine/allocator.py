@@ -5,10 +5,11 @@ import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_kept: list[int] = []  # by each model in this process
 
 
-def keep_freed_memory() -> None:
-    """Let glibc hold up to 256 MiB of freed memory, unless the user has tuned it.
+def keep_freed_memory(most_bytes: int) -> None:
+    """Let glibc hold that much freed memory, unless the user has tuned it.
 
     By default it returns each layer's activations to the system, and the next layer pays for
     them again in page faults.
@@ -16,5 +17,6 @@ def keep_freed_memory() -> None:
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
+        _kept.append(min(most_bytes, 2**31 - 1))
+        libc.mallopt(_TRIM_THRESHOLD, max(_kept))
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)

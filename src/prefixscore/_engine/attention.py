@@ -123,6 +123,12 @@ class Pass:
 class _Mask:
     predicate: Predicate
 
+    def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
+        """Gemma 4 slices its masks for the layers that reuse keys, but keeps every token."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise CannotShareError("it cuts its attention mask")
+        return self
+
 
 def _hand_on_predicate(*, mask_function: Predicate, **_: Any) -> _Mask:
     # A mask over packed positions would be wrong, so kernels evaluate the rule on depths.

@@ -1,5 +1,6 @@
 """An unmodified Hugging Face model, seen as a body that gives hidden states and a head."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -7,12 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Kernel, Pass
 from prefixscore._engine.head import LinearHead, read_targets
 from prefixscore._engine.ragged import Indices
+from prefixscore._engine.tiled import TiledKernel
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_PLACEHOLDER_KEYS = [
+    f"{medium}_token_{name}" for medium in ("image", "video", "audio") for name in ("id", "index")
+]
 _LOGIT_KEYS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
@@ -25,20 +31,18 @@ class Backbone:
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.head = model.get_output_embeddings()
-        self.body = model if self.head is None else _find_body(model)
+        self.body = model if self.head is None else find_body(model)
         self.vocabulary: int = len(model.get_input_embeddings().weight)
         if self.head is not None:
             self.vocabulary = min(self.vocabulary, len(self.head.weight))
+        self.placeholders = _placeholders(model.config, self.vocabulary)
 
     @cached_property
     def context(self) -> int | None:
         """The longest path that the model takes, or None if it names no limit."""
         lengths = (getattr(self.config, key, None) for key in _CONTEXT_KEYS)
         length = next((length for length in lengths if length and length > 0), None)
-        factors = [
-            rope.get("factor", 1) for rope in self.ropes if rope.get("rope_type") == "dynamic"
-        ]
-        return length and int(length * min(factors, default=1))
+        return length and max(_extended(length, rope) for rope in self.ropes)
 
     @property
     def ropes(self) -> list[dict[str, Any]]:
@@ -56,11 +60,11 @@ class Backbone:
         widest = max(widths, default=hidden) * (experts if isinstance(experts, int) else 1)
         return 4 * widest * self.dtype.itemsize + 8 * hidden * 4  # norms work in float32
 
-    def run_pass(self, tokens: Tensor, depths: Tensor, forest_pass: Pass) -> Tensor:
-        """The final hidden states of the pass's read rows."""
+    def run_pass(self, tokens: Tensor, depths: Tensor, forest_pass: Pass, *, skip: bool) -> Tensor:
+        """The final hidden states of the pass's read rows. The others may `skip` the last MLP."""
         with (
             _replaced(self.body.config, "_attn_implementation", IMPLEMENTATION),
-            _only_on_rows(self._last_feed_forward, forest_pass.read_rows),
+            _only_on_rows(self.last_feed_forward if skip else None, forest_pass.read_rows),
         ):
             output = self.body(
                 input_ids=tokens[None],
@@ -74,10 +78,23 @@ class Backbone:
             raise CannotShareError("its attention does not go through the attention interface")
         return output.last_hidden_state[0, forest_pass.read_rows]
 
-    def read(self, kernel: type[Kernel], states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+    def run_on(self, cache: Any, tokens: Tensor, *, keep: bool) -> tuple[Tensor, Any]:
+        """The final hidden states of `tokens` after those in the model's own `cache`, if any.
+
+        That cache is used up. The one that follows is given if there was one, or to `keep` it.
+        """
+        if cache is None and not keep:
+            return self.body(input_ids=tokens, use_cache=False).last_hidden_state, None
+        earlier = {} if cache is None else {self._cache_name: cache}
+        output = self.body(input_ids=tokens, use_cache=True, **earlier)
+        return output.last_hidden_state, output[self._cache_name]
+
+    def read(
+        self, states: Tensor, rows: Indices, targets: Indices, kernel: type[Kernel] | None = None
+    ) -> Tensor:
         """Run the head on `states`; see `read_targets`."""
         if self._linear_head:
-            return kernel.read(self._linear_head, states, rows, targets)
+            return (kernel or TiledKernel).read(self._linear_head, states, rows, targets)
         return read_targets(states, rows, targets, lambda piece: [self._own_logits(piece)], 128)
 
     def float32_logits(self) -> AbstractContextManager[None]:
@@ -94,12 +111,21 @@ class Backbone:
             return self.model(input_ids=blanks, use_cache=False).logits[0]
 
     @cached_property
-    def _last_feed_forward(self) -> Any:
+    def last_feed_forward(self) -> Any:
         """The last layer's MLP, if it is a plain one: nothing after it mixes tokens."""
         layers = getattr(self.body, "layers", None) or [None]
         mlp = getattr(layers[-1], "mlp", None)
         plain = isinstance(getattr(mlp, "down_proj", None), torch.nn.Linear)
         return mlp if plain else None
+
+    @cached_property
+    def _cache_name(self) -> str:
+        """It differs between families, and between releases of transformers."""
+        blanks = torch.zeros((1, 2), dtype=torch.long, device=self.device)
+        for name, value in self.body(input_ids=blanks, use_cache=True).items():
+            if isinstance(value, Cache):
+                return name
+        raise CannotShareError("it gives no cache to copy")
 
     @cached_property
     def _body_output_type(self) -> Any:
@@ -120,11 +146,28 @@ class Backbone:
         return head if same else None
 
 
-def _find_body(model: Any) -> Any:
+def find_body(model: Any) -> Any:
+    """The part of a language model, or of a wrapper around one, that gives its hidden states."""
     for body in (model.get_decoder(), model.base_model, *model.children()):
         if body is not model and hasattr(body, "get_input_embeddings"):
-            return body
+            return body if body.get_output_embeddings() is None else find_body(body)
     return model
+
+
+def _placeholders(config: Any, vocabulary: int) -> tuple[int, ...]:
+    ids = {getattr(config, key, None) for key in _PLACEHOLDER_KEYS}
+    # Gemma 3n's wrapper embeds the last ids itself, and its language model cannot.
+    text_ids = getattr(config.get_text_config(), "vocab_size_per_layer_input", None)
+    ids.update(range(text_ids or vocabulary, vocabulary))
+    return tuple(sorted(token for token in ids if isinstance(token, int)))
+
+
+def _extended(length: int, rope: dict[str, Any]) -> int:
+    """The context that a scaled rotary embedding reaches."""
+    kind, factor = rope.get("rope_type"), rope.get("factor") or 1
+    if kind == "yarn":
+        return max(length, int(rope.get("original_max_position_embeddings", length) * factor))
+    return int(length * factor) if kind == "dynamic" else length
 
 
 def _only_on_rows(module: Any, rows: Tensor) -> AbstractContextManager[None]:
@@ -143,8 +186,12 @@ def _only_on_rows(module: Any, rows: Tensor) -> AbstractContextManager[None]:
 @contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
     original = getattr(owner, name)
+    inherited = inspect.ismethod(original) and name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

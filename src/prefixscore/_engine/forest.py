@@ -40,6 +40,10 @@ class Forest:
         first, stop = self.viewers(keys, queries)
         return first < stop
 
+    def path_to(self, node: int) -> Indices:
+        """The node's ancestors, and last itself."""
+        return np.flatnonzero(self.end[: node + 1] > node)
+
     def path_sums(self, nodes: Indices, values: np.ndarray | int = 1) -> np.ndarray:
         """For every node, the sum of `values` over those of `nodes` that it sees."""
         steps = np.zeros(len(self) + 1, np.int64)

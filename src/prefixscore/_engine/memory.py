@@ -18,7 +18,9 @@ _log = logging.getLogger(__name__)
 # head, a long path's keys and values, and fragmentation.
 _FOR_PASSES, _FOR_SEARCH, _FOR_CACHE = 0.35, 0.2, 0.2
 _MOST_CACHED_ON_A_CPU = 512 << 20  # other actors and programs share that memory
+_LARGEST_BATCH_ON_A_CPU = 768 << 20
 _MOST_PASSES_HELD = 12
+_BATCHES_HELD = 8  # forks hold a batch for each level that they must come back to
 _FIRST_PATIENCE, _MOST_PATIENCE = 8, 1024
 
 
@@ -28,19 +30,23 @@ class MemoryPlan:
     held_tokens: int
     """The most tokens whose keys and values a top-k search may hold."""
     cache_bytes: int
+    held_bytes: int
+    """The most that a top-k search may hold in the forked mode."""
+    batch_bytes: int
+    """The most for the state of one batch in the forked mode."""
 
 
 def plan_memory(
     device: torch.device,
-    layout: list[KeyValue],
+    stored: int,
     activation_bytes: int,
     *,
     usual_tokens: int,
     pass_tokens: int | None,
     cache_bytes: int | None,
 ) -> MemoryPlan:
-    """`activation_bytes` is for one token. The user's `pass_tokens` and `cache_bytes` win."""
-    free, stored = free_bytes(device), bytes_per_token(layout)
+    """A token leaves `stored` bytes behind. The user's `pass_tokens` and `cache_bytes` win."""
+    free = free_bytes(device)
     if cache_bytes is None:
         cache_bytes = int(free * _FOR_CACHE)
         if device.type == "cpu":
@@ -53,7 +59,10 @@ def plan_memory(
     fitting = int(free * _FOR_PASSES) // (activation_bytes + 2 * stored)
     tokens = pass_tokens or max(1, min(usual_tokens, fitting))
     held = min(int(free * _FOR_SEARCH) // (2 * stored), _MOST_PASSES_HELD * tokens)
-    return MemoryPlan(tokens, held, cache_bytes)
+    batch = int(free * _FOR_PASSES) // _BATCHES_HELD
+    if device.type == "cpu":
+        batch = min(batch, _LARGEST_BATCH_ON_A_CPU)
+    return MemoryPlan(tokens, held, cache_bytes, min(int(free * _FOR_SEARCH), 4 * batch), batch)
 
 
 def bytes_per_token(layout: list[KeyValue]) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixscore._engine.ragged import (
+    NO_INDICES,
     Flags,
     Indices,
     Ragged,
@@ -83,11 +84,14 @@ class BranchScores:
 
     @staticmethod
     def blank(fans: Sequence[Fan]) -> "BranchScores":
-        lengths = Ragged.joined([fan.branches for fan in fans]).lengths
-        size = lengths.sum()
-        return BranchScores(
-            lengths, np.zeros(size), np.zeros(size, bool), np.zeros(len(lengths), bool)
-        )
+        lengths = branch_lengths(fans)
+        return BranchScores.of(lengths, np.zeros((lengths.sum(), 2)), np.zeros(len(lengths), bool))
+
+    @staticmethod
+    def of(lengths: Indices, values: np.ndarray, finished: Flags | None = None) -> "BranchScores":
+        """`values` has a row for each token, as the output head gives it."""
+        finished = np.ones(len(lengths), bool) if finished is None else finished
+        return BranchScores(lengths, values[:, 0].astype(np.float64), values[:, 1] > 0, finished)
 
     @cached_property
     def offsets(self) -> Indices:
@@ -109,6 +113,8 @@ class Limits:
 
     context: int | None = None
     vocabulary: int | None = None
+    placeholders: tuple[int, ...] = ()
+    """Ids that stand for an image, a video or a sound, and cannot be read without one."""
 
 
 @dataclass(frozen=True)
@@ -118,8 +124,9 @@ class Method:
     mode: str | None = None
     """Either "shared" or "plain"."""
     reason: str | None = None
+    """It begins with the rung: forest, forked, padded batches, or one path at a time."""
     kernel: str | None = None
-    """Either "fused" or "tiled". The plain mode runs the model's own attention."""
+    """Either "fused" or "tiled". The other rungs run the model's own attention."""
     fallback: str | None = None
     """Why a GPU does not run the fused kernel."""
 
@@ -145,6 +152,10 @@ def joint_cost(fans: Sequence[Fan]) -> int:
     """About how many tokens the model computes for these fans together."""
     ordered = [fans[index] for index in stem_order(fans)]
     return sum(fan.cost(ordered[place - 1 : place]) for place, fan in enumerate(ordered))
+
+
+def branch_lengths(fans: Sequence[Fan]) -> Indices:
+    return np.concatenate([NO_INDICES, *(fan.branches.lengths for fan in fans)])
 
 
 def branch_counts(fans: Sequence[Fan]) -> Indices:

@@ -1,7 +1,7 @@
-"""The plain mode: the model's own forward, once for each path. The fallback, and the reference."""
+"""The plain mode, which shares nothing: each path goes through the model whole."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,25 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixscore._engine.attention import upload
 from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.forks import Costs, batch_rows, padded
 from prefixscore._engine.head import read_targets
-from prefixscore._engine.paths import BranchScores, Fan, Stats
-from prefixscore._engine.ragged import Ragged, Tokens
+from prefixscore._engine.memory import Budget, is_out_of_memory
+from prefixscore._engine.paths import BranchScores, Fan, Stats, branch_lengths
+from prefixscore._engine.ragged import Indices, Tokens, spans
 
 
 @dataclass(frozen=True)
-class PlainMode:
+class OneByOne:
+    """The model's own forward, once for each path. The last resort, and the reference."""
+
     backbone: Backbone
     stats: Stats
 
     def score(self, fans: Sequence[Fan]) -> BranchScores:
         results = [self._score(path, len(fan.stem)) for fan in fans for path in fan.paths()]
-        log_probs, greedy = torch.cat(results).cpu().numpy().T
-        lengths = Ragged.joined([fan.branches for fan in fans]).lengths
-        return BranchScores(lengths, log_probs.astype(np.float64), greedy > 0, lengths > 0)
+        return BranchScores.of(branch_lengths(fans), torch.cat(results).cpu().numpy())
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
-        outputs = (self._forward(self.backbone.body, path) for fan in fans for path in fan.paths())
+        paths = (path for fan in fans for path in fan.paths())
+        outputs = (self._forward(self.backbone.body, [path]) for path in paths)
         return torch.stack([out.last_hidden_state[0, -1].float().cpu().clone() for out in outputs])
 
     def _score(self, path: Tokens, start: int) -> Tensor:
@@ -37,17 +41,69 @@ class PlainMode:
         tail = len(fed) - start + 1
         trims = "logits_to_keep" in inspect.signature(model.forward).parameters
         with self.backbone.float32_logits():
-            output = self._forward(model, fed, **({"logits_to_keep": tail} if trims else {}))
+            output = self._forward(model, [fed], **({"logits_to_keep": tail} if trims else {}))
         logits = output.logits[0, -tail:][: len(targets)]
         return read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256)
 
-    def _forward(self, module: Any, tokens: Tokens, **options: int) -> Any:
-        ids = torch.tensor(tokens, dtype=torch.long, device=self.backbone.device)[None]
+    def _forward(self, module: Any, paths: list[Tokens], **options: int) -> Any:
+        ids = upload(padded(paths).astype(np.int64), self.backbone.device)
         try:
             output = module(input_ids=ids, use_cache=False, **options)
         finally:
             if any(rope.get("rope_type") == "dynamic" for rope in self.backbone.ropes):
                 # Dynamic RoPE keeps its longest sequence's frequencies until it sees a short one.
-                self.backbone.body(input_ids=ids[:, :1], use_cache=False)
-        self.stats.computed_tokens += len(tokens)
+                self.backbone.body(input_ids=ids[:1, :1], use_cache=False)
+        self.stats.computed_tokens += sum(map(len, paths))
         return output
+
+
+@dataclass(frozen=True)
+class PaddedBatches(OneByOne):
+    """Paths of like length run together, padded on the right, where no earlier token sees it."""
+
+    costs: Costs
+    budget: Budget
+    longest: int
+    """A longer path runs alone, because the model's results depend on the batch's length."""
+
+    def score(self, fans: Sequence[Fan]) -> BranchScores:
+        paths, lengths = [path for fan in fans for path in fan.paths()], branch_lengths(fans)
+
+        def read(batch: Indices, hidden: Tensor) -> Sequence[Tensor]:
+            counts, ends = lengths[batch], np.array([len(paths[index]) for index in batch])
+            places = spans(np.arange(len(batch)) * hidden.shape[1] + ends - counts - 1, counts)
+            targets = np.concatenate([paths[i][-lengths[i] :] for i in batch], dtype=np.int64)
+            states = hidden.flatten(0, 1)[upload(places, hidden.device)]
+            return self.backbone.read(states, np.arange(len(places)), targets).split(list(counts))
+
+        values = self._in_batches([path[: self.backbone.context] for path in paths], read)
+        return BranchScores.of(lengths, torch.cat(values).cpu().numpy())
+
+    def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
+        paths = [path for fan in fans for path in fan.paths()]
+
+        def read(batch: Indices, hidden: Tensor) -> Sequence[Tensor]:
+            return [hidden[row, len(paths[i]) - 1].clone() for row, i in enumerate(batch)]
+
+        return torch.stack(self._in_batches(paths, read)).float().cpu()
+
+    def _in_batches(
+        self, paths: list[Tokens], read: Callable[[Indices, Tensor], Sequence[Tensor]]
+    ) -> list[Tensor]:
+        lengths = np.array([len(path) for path in paths])
+        waiting, values = np.argsort(-lengths, kind="stable"), dict[int, Tensor]()
+        while len(waiting):
+            length = int(lengths[waiting[0]])
+            most = self.budget.tokens // (length + self.costs.row) if length <= self.longest else 1
+            batch = waiting[: batch_rows(lengths[waiting[: most + 1]], most, self.costs)]
+            try:
+                output = self._forward(self.backbone.body, [paths[index] for index in batch])
+                values.update(zip(batch, read(batch, output.last_hidden_state), strict=True))
+            except (RuntimeError, MemoryError) as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
+                    raise
+                self.budget.ran_out(len(batch) * length)
+                continue
+            self.budget.passed()
+            waiting = waiting[len(batch) :]
+        return [values[index] for index in range(len(paths))]

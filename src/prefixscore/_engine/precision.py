@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.paths import Fan, Stats
-from prefixscore._engine.plain import PlainMode
+from prefixscore._engine.plain import OneByOne
 from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import first_line
 
@@ -37,7 +37,7 @@ def token_drift(backbone: Backbone, sample: Tokens, *, weights_rounded: bool) ->
     sample = sample[sample < backbone.vocabulary][: backbone.context]
     if backbone.dtype not in HALF or backbone.head is None or len(sample) < 2:
         return 0.0
-    plain, fans = PlainMode(backbone, Stats()), [Fan.of_path(sample, 1)]
+    plain, fans = OneByOne(backbone, Stats()), [Fan.of_path(sample, 1)]
     try:
         with InFloat32(backbone.device if weights_rounded else None):
             exact = plain.score(fans).log_probs

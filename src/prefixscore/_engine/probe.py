@@ -1,72 +1,114 @@
 """The check at load: a small branching forest must give what separate forwards give."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import CannotShareError, Kernel, KeyValue, LayerRule
+from prefixscore._engine.attention import CannotShareError, Kernel, LayerRule
 from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.cache import PrefixCache
 from prefixscore._engine.forest import scoring_forest, state_forest
-from prefixscore._engine.lanes import Lanes
-from prefixscore._engine.memory import Budget
+from prefixscore._engine.forked import ForkedMode, state_size
+from prefixscore._engine.forks import Costs
+from prefixscore._engine.memory import Budget, bytes_per_token
+from prefixscore._engine.packed import PackedMode
 from prefixscore._engine.paths import Fan, Stats
-from prefixscore._engine.plain import PlainMode
+from prefixscore._engine.plain import OneByOne, PaddedBatches
 from prefixscore._engine.precision import HALF, InFloat32, float32_tolerance, half_tolerance
-from prefixscore._engine.shared import Run, SharedMode
+from prefixscore._engine.run import Sharing
+from prefixscore._engine.states import StateCache, state_distance
 from prefixscore._errors import first_line
+
+_AMPLE = 1 << 62
 
 
 class Probe:
+    """Its paths take every shortcut that real rows do. They have unread prompts and unequal
+    lengths, they are cut into several passes, and they run again from the prefix cache."""
+
     def __init__(self, backbone: Backbone, longest: int) -> None:
         self._backbone = backbone
         # On a GPU the forest spans several of the fused kernel's blocks.
         length = min(192 if backbone.device.type == "cuda" else 16, longest)
-        self._fork = length // 2 + 1
-        self._budget = min(2 * length, longest)  # cuts the forest, so carried keys are tested too
-        tokens = np.random.default_rng(0).integers(backbone.vocabulary, size=(4, length))
-        tokens[1, : self._fork] = tokens[0, : self._fork]
-        tokens[2, :3] = tokens[0, :3]
-        self._fans = [Fan.of_path(row, 1) for row in tokens.astype(np.int32)]
-        self._plain = self._measure(PlainMode(backbone, Stats()))
+        self._budget = min(2 * length, longest)
+        start, fork = max(1, length * 3 // 8), length * 3 // 4
+        self._read_in_common = fork - start
+
+        usable = np.setdiff1d(np.arange(backbone.vocabulary), backbone.placeholders)
+        tokens = np.random.default_rng(0).choice(usable, size=(5, length)).astype(np.int32)
+        if isinstance(pad := getattr(backbone.config, "pad_token_id", None), int) and pad in usable:
+            tokens[0, 1] = pad  # some models leave it out when they count positions
+        tokens[1, :fork] = tokens[0, :fork]
+        tokens[2, :4], tokens[4, :4] = tokens[0, :4], tokens[3, :4]
+        shapes = [(length, start), (length, start), (length - 2, fork), (fork, 1), (6, 2)]
+        self._fans = [
+            Fan.of_path(row[: max(end, first + 1)], first)
+            for row, (end, first) in zip(tokens, shapes, strict=True)
+        ]
+        self._reference = self._unshared(OneByOne(backbone, Stats()))
 
     def looks_ahead(self) -> bool:
         """Whether a token's score depends on the tokens after it."""
         if self._backbone.head is None:
             return False
-        first, second = self._plain[:2, : self._fork - 1]
-        return bool(np.abs(first - second).max() > (0.5 if self._is_half else 1e-2))
+        each = len(self._fans[0].branches.values)
+        first, second = self._reference[: 2 * each].reshape(2, -1)[:, : self._read_in_common]
+        return bool(np.abs(first - second).max(initial=0) > (0.5 if self._is_half else 1e-2))
 
-    def failure(self, kernel: type[Kernel], lanes: Lanes | None) -> str | None:
+    def packing_fault(self, mode: PackedMode) -> str | None:
         """Why sharing in this way is wrong on this model, or None if it is right."""
-        mode = SharedMode(
-            self._backbone,
-            _checking(kernel),
-            Budget(self._budget),
-            Stats(),
-            lanes=lanes,
-            fewest_in_a_lane=1,
-        )
+
+        def measure() -> np.ndarray:
+            tried = replace(mode, kernel=_checking(mode.kernel), stats=Stats(), fewest_in_a_lane=1)
+            tried.budget, layout = Budget(self._budget), tried.layout()
+            tried.cache = PrefixCache(self._budget * (bytes_per_token(layout) + 64), layout)
+            return self._shared(tried)
+
+        return self._fault("a test forest", measure)
+
+    def forking_fault(self) -> str | None:
+        def measure() -> np.ndarray:
+            self._check_states()
+            size, budget = state_size(self._backbone), Budget(self._budget)
+            cache = StateCache(_AMPLE, size)
+            # At such low costs, even these short paths are forked.
+            mode = ForkedMode(self._backbone, Costs(2), size, budget, Stats(), _AMPLE, cache)
+            return self._shared(mode)
+
+        return self._fault("a test of forks", measure)
+
+    def padding_fault(self) -> str | None:
+        mode = PaddedBatches(self._backbone, Stats(), Costs(_AMPLE), Budget(_AMPLE), _AMPLE)
+        return self._fault("a padded batch", lambda: self._unshared(mode))
+
+    def _check_states(self) -> None:
+        """A state that a model drops may barely move a short test's scores, so compare states."""
+        backbone = self._backbone
+        tokens = torch.from_numpy(self._fans[0].paths()[0]).to(backbone.device, torch.long)[None]
+        _, whole = backbone.run_on(None, tokens, keep=True)
+        in_pieces = None
+        for piece in tokens.tensor_split([-3, -2], dim=1):
+            _, in_pieces = backbone.run_on(in_pieces, piece, keep=True)
+        if state_distance(whole, in_pieces) > (0.25 if self._is_half else 0.01):
+            raise CannotShareError("its cache does not carry its whole state")
+
+    def _fault(self, trial: str, measure: Callable[[], np.ndarray]) -> str | None:
         try:
-            shared = self._measure(mode)
+            difference = np.abs(measure() - self._reference)
         except CannotShareError as error:
             return str(error)
-        except Exception as error:  # whatever unknown model code raises, the plain mode works
-            return f"a packed forward fails ({type(error).__name__}: {first_line(error)})"
-        difference = np.abs(shared - self._plain)
-        if (difference <= float32_tolerance(self._plain)).all():
+        except Exception as error:  # whatever unknown model code raises, its own forward works
+            return f"{trial} fails with {type(error).__name__}: {first_line(error)}"
+        if (difference <= float32_tolerance(self._reference)).all():
             return None
         if self._is_half and (difference <= half_tolerance(self._plain_drift, 1)).all():
             return None
-        return f"a test forest differs from separate forwards by {difference.max():.2g}"
-
-    def layout(self, kernel: type[Kernel]) -> list[KeyValue]:
-        """Empty keys and values, shaped as each layer makes them."""
-        mode = SharedMode(self._backbone, kernel, Budget(2), Stats())
-        run = Run(mode, state_forest([Fan.of_path(np.zeros(2, np.int32), 1)]))
-        run.compute(np.arange(2))
-        return run.held.layers
+        return f"{trial} differs from separate forwards by {difference.max():.2g}"
 
     @property
     def _is_half(self) -> bool:
@@ -75,18 +117,19 @@ class Probe:
     @cached_property
     def _plain_drift(self) -> float:
         with InFloat32():
-            exact = self._measure(PlainMode(self._backbone, Stats()))
-        return float(np.abs(self._plain - exact).max())
+            exact = self._unshared(OneByOne(self._backbone, Stats()))
+        return float(np.abs(self._reference - exact).max())
 
-    def _measure(self, mode: PlainMode | SharedMode) -> np.ndarray:
-        fans, headless = self._fans, self._backbone.head is None
-        if isinstance(mode, PlainMode):
-            found = mode.last_hidden(fans) if headless else mode.score(fans).log_probs
-        elif headless:
-            found = mode.last_hidden(state_forest(fans))()
-        else:
-            found = mode.score(scoring_forest(fans))().log_probs
-        return np.asarray(found).reshape(len(fans), -1)
+    def _unshared(self, mode: OneByOne) -> np.ndarray:
+        if self._backbone.head is None:
+            return mode.last_hidden(self._fans).numpy()
+        return mode.score(self._fans).log_probs
+
+    def _shared(self, mode: Sharing) -> np.ndarray:
+        headless = self._backbone.head is None
+        forest = (state_forest if headless else scoring_forest)(self._fans)
+        values = np.stack([mode.start(forest).whole()().numpy() for _ in ("cold", "cached")])
+        return values if headless else values[..., 0]
 
 
 def _checking(kernel: Any) -> type[Kernel]:

@@ -15,13 +15,17 @@ class LengthLimit:
     reason: str
 
 
-def reason_not_to_share(backbone: Backbone) -> str | None:
+def is_recurrent(backbone: Backbone) -> bool:
+    stateful = getattr(backbone.model, "_is_stateful", False)
+    return stateful or bool(_other_layers(backbone) - {"conv", "indexed_attention"})
+
+
+def reason_not_to_pack(backbone: Backbone) -> str | None:
     config = backbone.config
-    for key in ("layer_types", "layers_block_type", "block_types"):
-        if others := set(getattr(config, key, None) or ()) - _ATTENTION_LAYERS:
-            return f"its {', '.join(sorted(others))} layers would leak between candidates"
-    if getattr(backbone.model, "_is_stateful", False):
-        return "its recurrent layers would leak between candidates"
+    if others := _other_layers(backbone):
+        return f"its {', '.join(sorted(others))} layers cannot run a forest"
+    if is_recurrent(backbone):
+        return "its recurrent layers cannot run a forest"
     if getattr(config, "alibi", False) or hasattr(backbone.body, "build_alibi_tensor"):
         return "its ALiBi biases follow packed positions"
     return None
@@ -42,3 +46,9 @@ def length_limit(backbone: Backbone) -> LengthLimit | None:
     if selected := getattr(config, "index_topk", None):
         limits.append(LengthLimit(selected, "sparse attention"))
     return min(limits, key=lambda limit: limit.tokens, default=None)
+
+
+def _other_layers(backbone: Backbone) -> set[str]:
+    keys = ("layer_types", "layers_block_type", "block_types")
+    kinds = {kind for key in keys for kind in getattr(backbone.config, key, None) or ()}
+    return kinds - _ATTENTION_LAYERS

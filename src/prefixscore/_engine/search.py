@@ -8,39 +8,39 @@ import numpy as np
 from prefixscore._engine.forest import scoring_forest
 from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts, stem_order
 from prefixscore._engine.ragged import NO_INDICES, Flags, Indices, offsets_of, spans
-from prefixscore._engine.shared import ScoringRun, SharedMode
+from prefixscore._engine.run import Sharing
 
 _ROOM_FOR_BRANCHES = 3  # stems get a third of what a search may hold
 
 
-def search(mode: SharedMode, contests: Sequence[Contest]) -> BranchScores:
+def search(mode: Sharing, contests: Sequence[Contest]) -> BranchScores:
     """Scores for the contests' branches. One is left unfinished once it provably cannot win."""
     fans = [contest.fan for contest in contests]
     scores, counts = BranchScores.blank(fans), branch_counts(fans)
     firsts = offsets_of(counts)
-    for group in _groups(fans, mode.most_held // _ROOM_FOR_BRANCHES):
+    for group in _groups(mode, fans):
         found = _search_together(mode, [contests[index] for index in group])
         scores.fill(spans(firsts[group], counts[group]), found)
     return scores
 
 
-def _groups(fans: Sequence[Fan], limit: int) -> Iterator[list[int]]:
-    """Fans with like stems: as many as have `limit` distinct stem tokens, or else just one."""
+def _groups(mode: Sharing, fans: Sequence[Fan]) -> Iterator[list[int]]:
+    """Fans with like stems: as many as can be held, or else just one."""
     group: list[int] = []
     size = 0
     for index in stem_order(fans):
-        size += fans[index].new_stem(fans[last] for last in group[-1:])
-        if group and size > limit:
+        size += mode.held_for(fans[index], [fans[last] for last in group[-1:]])
+        if group and size > mode.most_held // _ROOM_FOR_BRANCHES:
             yield group
-            group, size = [], len(fans[index].stem)
+            group, size = [], mode.held_for(fans[index], [])
         group.append(index)
     if group:
         yield group
 
 
-def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> BranchScores:
+def _search_together(mode: Sharing, contests: Sequence[Contest]) -> BranchScores:
     fans = [contest.fan for contest in contests]
-    run = ScoringRun(mode, scoring_forest(fans))
+    run = mode.start(scoring_forest(fans))
     forest, nodes = run.forest, np.arange(len(run.forest))
     firsts, lasts = forest.offsets[:-1], forest.offsets[1:] - 1
     owner = np.repeat(np.arange(len(fans)), branch_counts(fans))
@@ -50,7 +50,7 @@ def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> BranchSco
     wanted, open_ends = forest.reads[firsts], forest.reads[lasts]
     for round_number in count():
         new = nodes[forest.seen_by(nodes, np.unique(wanted)) & ~run.done]
-        if len(run.held_nodes) + len(new) > mode.most_held:  # finish in one sweep, holding no more
+        if not run.can_pause_after(new):  # finish in one sweep
             new, open_ends = nodes[forest.seen_by(nodes, np.unique(open_ends))], NO_INDICES
         run.compute(new, np.unique(open_ends))
         scores = run.scores(run.values()())
@@ -65,7 +65,7 @@ def _search_together(mode: SharedMode, contests: Sequence[Contest]) -> BranchSco
         width = keep << min(round_number // 2, 30)
         chosen = alive & (totals >= _nth_best(totals, owner, alive, width, distinct=True)[owner])
         upcoming = firsts + np.add.reduceat(run.done[forest.reads], firsts, dtype=np.int64)
-        stride = np.maximum(1, (upcoming - firsts) // 2)
+        stride = np.maximum(mode.least_stride, (upcoming - firsts) // 2)
         open_ends = forest.reads[lasts[alive]]
         wanted = forest.reads[np.minimum(upcoming + stride - 1, lasts)[chosen]]
     run.close()

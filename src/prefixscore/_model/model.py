@@ -1,9 +1,10 @@
 """A model whose parts load on first use, so that each task pays only for what it needs."""
 
 import json
+import logging
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from prefixscore._engine.paths import Limits, Method, Stats
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
 from prefixscore._model.options import ModelOptions, default_dtype
-from prefixscore._model.source import Source, locate
+from prefixscore._model.source import Source, UnreachableError, locate
+from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text import rule
 from prefixscore._text.tokenizer import Tokenizer
 
@@ -23,8 +25,10 @@ if TYPE_CHECKING:
 
     from prefixscore._engine.engine import Engine
 
+_log = logging.getLogger(__name__)
+
 AGENTJEV_BACKBONE = "path_encoder.backbone."
-_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForMultipleChoice")
 # The drift is measured on this.
 _ORDINARY_TEXT = (
     "The parcel left the warehouse on Monday and was due two days later. By Friday it had still "
@@ -51,6 +55,8 @@ class Model:
         """Set when the weights load. Until then rows can be measured, and none is too long."""
         self.drift = 0.0
         """How far a token's log-probability may well be from float32's, measured at load."""
+        self.notes: list[str] = []
+        """What was amiss when it loaded."""
         self._kept: dict[Hashable, Any] = {}
         if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
             self.source, self.adapter = locate(base), self.source
@@ -101,10 +107,11 @@ class Model:
         from safetensors import SafetensorError, safe_open
 
         # On the Hub, looking costs a download, which a plain causal model is spared.
-        on_hub = self.source.commit is not None
-        if on_hub and self.config.architectures and not self.source.file("temperatures.json"):
-            return None
-        if not (path := self.source.file("model.safetensors")):
+        path, looks_plain = None, self.source.commit and self.config.architectures
+        with suppress(UnreachableError):  # if that was wrong, loading finds weights missing
+            if not looks_plain or self.source.file("temperatures.json"):
+                path = self.source.file("model.safetensors")
+        if not path:
             return None
         try:
             with safe_open(str(path), "numpy") as file:
@@ -115,14 +122,9 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        from transformers import AutoTokenizer
-
+        trust = self.options.trust_remote_code
         with self.loading("tokenizer"):
-            loaded = AutoTokenizer.from_pretrained(self.source.name, **self._hub_options)
-            # Given no tokenizer files, transformers makes one that turns all text into nothing.
-            if len(loaded) <= len(loaded.all_special_ids) + 1:
-                raise ValueError("it has no tokenizer files")
-        return Tokenizer(loaded)
+            return Tokenizer(load_tokenizer(self.source, self.adapter, trust_remote_code=trust))
 
     @cached_property
     def config(self) -> Any:
@@ -170,25 +172,34 @@ class Model:
         from prefixscore._engine.engine import Engine
         from prefixscore._engine.precision import token_drift
 
-        backbone, cache_mb = Backbone(module.to(self.device)), self.options.prefix_cache_mb
-        self.drift = token_drift(
-            backbone,
-            self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0]),
-            weights_rounded=self.config.dtype not in (self.dtype, torch.bfloat16),
-        )
-        self.running = Engine(
-            backbone,
-            self.stats,
-            share=self.options.sharing != "off",
-            budget=self.options.max_batch_tokens,
-            cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
-        )
-        self.limits = Limits(backbone.context, backbone.vocabulary)
+        cache_mb = self.options.prefix_cache_mb
+        sample = self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0])
+        rounded = self.config.dtype not in (self.dtype, torch.bfloat16)
+        with self._explained(f"cannot run {self.options.model} on {self.device}"):
+            backbone = Backbone(module.to(self.device))
+            self.drift = token_drift(backbone, sample, weights_rounded=rounded)
+            self.running = Engine(
+                backbone,
+                self.stats,
+                share=self.options.sharing != "off",
+                budget=self.options.max_batch_tokens,
+                cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
+            )
+        self.limits = Limits(backbone.context, backbone.vocabulary, backbone.placeholders)
         return self.running
+
+    def note_unused(self, names: Collection[str]) -> None:
+        """Warn of weights in the checkpoint that the model has no place for."""
+        from prefixscore._model.weights import some
+
+        if names:
+            note = f"{self.options.model} has weights that the model does not use: {some(names)}."
+            self.notes.append(note)
+            _log.warning("%s", note)
 
     def check_causal(self) -> None:
         """Refuse any other kind of model, without loading weights."""
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+        from prefixscore._model.weights import causal_loaders
 
         with self.loading("config"):
             saved = self.source.file("config.json")
@@ -204,56 +215,77 @@ class Model:
             )
         config = self.config
         names = config.architectures or []
-        known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-        named = not names or any(name.endswith(_CAUSAL_ENDINGS) for name in names)
-        if not (known and named) or getattr(config, "is_encoder_decoder", False):
+        # A bare body, such as BertModel, has no output layer.
+        other = any(
+            name.endswith(_OTHER_HEADS) or (name.endswith("Model") and "LMHead" not in name)
+            for name in names
+        )
+        if other or not any(causal_loaders(config)) or getattr(config, "is_encoder_decoder", False):
             kind = ", ".join(names) or config.model_type
             raise UsageError(f"{self.options.model} is a {kind}, not a causal language model")
 
-    @contextmanager
-    def loading(self, part: str) -> Iterator[None]:
+    def loading(self, part: str) -> AbstractContextManager[None]:
         """Turn whatever a loader raises into one plain message."""
+        return self._explained(f"cannot load the {part} of {self.options.model}")
+
+    @contextmanager
+    def _explained(self, failure: str) -> Iterator[None]:
         try:
             yield
         except UsageError:
             raise
         except Exception as error:
-            cause = first_line(error)
-            if "trust_remote_code" in str(error):
-                cause = "it needs code from its repository, which --trust-remote-code allows"
-            raise UsageError(f"cannot load the {part} of {self.options.model}: {cause}") from error
+            raise UsageError(f"{failure}: {self._cause(error)}") from error
+
+    def _cause(self, error: Exception) -> str:
+        if "trust_remote_code" in str(error):
+            return "it needs code from its repository, which --trust-remote-code allows"
+        if type(error).__name__ == "SafetensorError" or "PytorchStreamReader" in str(error):
+            return f"a file of weights is cut short or damaged ({first_line(error)})"
+        cause = first_line(error)
+        if isinstance(error, ImportError):  # these name the package further down
+            cause = " ".join(str(error.__cause__ or error).split())[:300]
+        if settings := getattr(vars(self).get("config"), "quantization_config", None):
+            return f"it is quantised with {dict(settings).get('quant_method')}, and {cause}"
+        return cause
 
     @property
     def _hub_options(self) -> dict[str, Any]:
         return {"revision": self.source.commit, "trust_remote_code": self.options.trust_remote_code}
 
     def _load_causal(self) -> Any:
-        from transformers import AutoModelForCausalLM
+        from prefixscore._model.weights import WrongWeightsError, causal_loaders, empty_other_media
 
         self.check_causal()
-        with self.loading("weights"):
-            module, report = AutoModelForCausalLM.from_pretrained(
-                self.source.name,
-                dtype=self.dtype,
-                attn_implementation=self.exact_attention,
-                output_loading_info=True,
-                **self._hub_options,
-            )
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(
-                    f"{len(missing)} of a causal language model's weights are not in the "
-                    f"checkpoint, such as {missing[0]}, so it cannot give log-probabilities"
-                )
-        return self._merge_adapter(module, self.adapter) if self.adapter else module
+        # A vision-language model has two classes, and an adapter's names fit only one of them.
+        failures = []
+        for loader in causal_loaders(self.config):
+            try:
+                module = self._load_with(loader)
+            except UsageError as error:
+                if not isinstance(error.__cause__, WrongWeightsError):
+                    raise
+                failures.append(str(error))
+            else:
+                with self.loading("weights"):
+                    empty_other_media(module)
+                return module
+        raise UsageError(failures[0])
 
-    def _merge_adapter(self, module: Any, adapter: Source) -> Any:
-        try:
-            from peft import PeftModel
-        except ImportError as error:
-            raise UsageError("an adapter needs the peft extra: pip install '.[peft]'") from error
-        with self.loading(f"adapter {adapter.name}"):
-            adapted = PeftModel.from_pretrained(module, adapter.name, revision=adapter.commit)
-            return adapted.merge_and_unload()
+    def _load_with(self, loader: Callable[..., Any]) -> Any:
+        from prefixscore._model.adapter import merge_adapter
+        from prefixscore._model.weights import load_weights
+
+        options = {"dtype": self.dtype, "attn_implementation": self.exact_attention}
+        with self.loading("weights"):
+            module, unused = load_weights(
+                loader, self.source.name, self.config, **options, **self._hub_options
+            )
+        if self.adapter:
+            with self.loading(f"adapter {self.adapter.name}"):
+                module = merge_adapter(module, self.adapter)
+        self.note_unused(unused)
+        return module
 
 
 def quiet_libraries() -> None:

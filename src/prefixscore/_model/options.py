@@ -24,7 +24,7 @@ class ModelOptions:
     trust_remote_code: bool = option(False, help="Allow the model's repository to run its code.")
     device: str = option("auto", help="cpu, cuda, cuda:N, or auto for a GPU where there is one.")
     dtype: DType = option("auto", help="auto is bfloat16 on a GPU and float32 on a CPU.")
-    sharing: Sharing = option("auto", help="off runs one forward for each candidate.")
+    sharing: Sharing = option("auto", help="off computes every candidate's path whole.")
     max_batch_tokens: int | None = option(
         None,
         minimum=1,

@@ -10,6 +10,10 @@ _MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".p
 _MARKER_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
+class UnreachableError(UsageError):
+    """The Hub gave no answer at all, so it is not known whether a file exists."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A folder by its absolute path, or a Hub repository pinned to one commit."""
@@ -22,7 +26,12 @@ class Source:
         if self.commit is None:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        return _download(self.name, filename, self.commit)
+        from huggingface_hub import try_to_load_from_cache
+
+        # The cache also remembers which files a commit does not have.
+        if (cached := try_to_load_from_cache(self.name, filename, revision=self.commit)) is None:
+            return _download(self.name, filename, self.commit)
+        return Path(cached) if isinstance(cached, str) else None
 
     def fingerprint(self) -> str:
         """The commit, or for a folder a digest of its files."""
@@ -55,13 +64,24 @@ def locate(name: str, revision: str | None = None) -> Source:
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    """None only if the Hub says that there is no such file, or offline mode has not got it."""
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
+    absent = errors.RemoteEntryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError
     try:
         return Path(hf_hub_download(name, filename, revision=revision))
     except errors.GatedRepoError as error:
         raise UsageError(f"the model {name!r} is gated: ask for access and set HF_TOKEN") from error
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
+    except (*absent, errors.RepositoryNotFoundError):
         return None
     except OSError as error:
-        raise UsageError(f"cannot fetch {filename} of {name!r}: {first_line(error)}") from error
+        cause = error.__cause__ or error
+        failure = f"cannot fetch {filename} of {name!r}: {first_line(cause)}"
+        replies = [e.response for e in (error, cause) if isinstance(e, errors.HfHubHTTPError)]
+        if any(reply.status_code == 404 for reply in replies):  # a mirror's names no reason
+            return None
+        if replies or not isinstance(error, errors.LocalEntryNotFoundError):
+            raise UsageError(failure) from error
+        if is_offline_mode():
+            return None
+        raise UnreachableError(f"{failure}; HF_HUB_OFFLINE=1 uses only the cache") from error

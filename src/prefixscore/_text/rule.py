@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from prefixscore._engine.paths import Fan, Limits
-from prefixscore._engine.ragged import NO_TOKENS, Indices, Ragged, Tokens
+from prefixscore._engine.ragged import NO_TOKENS, Indices, Ragged, Tokens, common_prefix
 from prefixscore._errors import RowError, each
 from prefixscore._text.joins import Fork, Joins
 from prefixscore._text.tokenizer import Tokenizer
@@ -85,16 +85,29 @@ def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: boo
     stem, longest, context = row.fan.stem, row.fan.longest, limits.context
     if context and longest > context:
         sizes = f"too long: {longest} tokens, but the model's context is {context}"
-        excess, kept = longest - context, int(stem[0] == tokenizer.opener)
+        excess = longest - context
+        kept = common_prefix(stem, tokenizer.opening) or int(stem[0] == tokenizer.opener)
         if not cut:
             raise RowError(sizes)
-        if excess >= len(stem):
+        if excess > len(stem) - max(kept, 1):
             raise RowError(f"{sizes}, and cutting the prompt would not be enough")
         fan = Fan(np.concatenate([stem[:kept], stem[kept + excess :]]), row.fan.branches)
         warning = f"truncated: {excess} tokens were cut from the start of the prompt"
         row = replace(row, fan=fan, warnings=(*row.warnings, warning))
-    check_vocabulary(max(row.fan.stem.max(), row.fan.branches.highest), limits)
+    check_tokens(row.fan, limits)
     return row
+
+
+def check_tokens(fan: Fan, limits: Limits) -> None:
+    highest = max(fan.stem.max(), fan.branches.highest)
+    check_vocabulary(highest, limits)
+    if limits.placeholders and highest >= limits.placeholders[0]:
+        tokens = np.concatenate([fan.stem, fan.branches.values])
+        if len(found := tokens[np.isin(tokens, limits.placeholders)]):
+            raise RowError(
+                f"media placeholder: token {found[0]} stands for an image, a video or a sound, "
+                "and only text can be scored"
+            )
 
 
 def check_vocabulary(highest: int, limits: Limits) -> None:
@@ -112,11 +125,13 @@ def _encode_together(
         if isinstance(row, EncodedRow):
             return row
         start, fork = next(joined)
-        if len(start):
+        if len(start) >= len(tokenizer.opening):
             start = tokenizer.with_bos(start)
-        elif tokenizer.added_bos is not None:  # any one of the texts may spell BOS out
-            paths = [tokenizer.with_bos(path) for path in fork.joined]
-            fork = Fork(tokenizer.with_bos(fork.alone), Ragged.of(paths))
+        else:  # any one of the texts may spell the opening tokens out
+            alone, *paths = (
+                tokenizer.with_bos(np.append(start, rest)) for rest in (fork.alone, *fork.joined)
+            )
+            start, fork = NO_TOKENS, Fork(alone, Ragged.of(paths))
         if (branching := branchings.get(fork)) is None:
             branching = branchings[fork] = _branching(fork)
         fan = _opened(tokenizer, start, branching)

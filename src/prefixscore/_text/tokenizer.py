@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer, held to the scoring rule: BOS at most once, and never EOS."""
+"""A Hugging Face tokenizer, held to the scoring rule: its opening tokens once, and never EOS."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prefixscore._engine.ragged import Tokens
+from prefixscore._engine.ragged import Tokens, common_prefix
 from prefixscore._errors import RowError, first_line
 from prefixscore._text.cuts import Cuts, find_cuts
 
@@ -18,9 +18,10 @@ class Tokenizer:
         # This call also clears any padding or truncation that the tokenizer was saved with.
         bare = hf("a", add_special_tokens=False)["input_ids"]
         marked = hf("a")["input_ids"]
-        self.added_bos: int | None = marked[0] if marked[:1] != bare[:1] and bare else None
-        """The token that this tokenizer puts before all text, if any."""
-        openers = (self.added_bos, hf.bos_token_id, hf.eos_token_id)
+        first = next((i for i in range(len(marked)) if marked[i : i + len(bare)] == bare), 0)
+        self.opening: Tokens = np.array(marked[:first], np.int32)
+        """The tokens that this tokenizer puts before all text: none, BOS, or for some two."""
+        openers = (*marked[:first], hf.bos_token_id, hf.eos_token_id)
         self.opener: int | None = next((token for token in openers if token is not None), None)
         """What goes before a first token that must be scored."""
 
@@ -53,9 +54,11 @@ class Tokenizer:
             raise RowError(f"chat template failed: {first_line(error)}") from error
 
     def with_bos(self, tokens: Tokens) -> Tokens:
-        if self.added_bos is None or (len(tokens) and tokens[0] == self.added_bos):
+        """The tokens after the opening ones, of which the text may have spelt some out."""
+        spelt = common_prefix(self.opening, tokens)
+        if spelt == len(self.opening):
             return tokens
-        return np.concatenate([[self.added_bos], tokens], dtype=np.int32)
+        return np.concatenate([self.opening, tokens[spelt:]])
 
 
 def _is_message(message: object) -> bool:

@@ -38,7 +38,7 @@ def verify(
             f"largest {found.largest:.2g}, mean {found.mean:.2g} nats, in {found.dtype}",
         ),
         ("Choices", f"{found.changed} of {found.rows} changed"),
-        ("Speed-up", f"{found.speed_up:.1f} times the plain mode"),
+        ("Speed-up", f"{found.speed_up:.1f} times separate forwards"),
     ]
     if found.plain_drift is not None:
         lines.insert(-2, ("Plain drift", f"{found.plain_drift:.2g} nats at most, without sharing"))

@@ -56,4 +56,5 @@ def _load_backbone(model: Model) -> Any:
         )
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} are missing, such as {AGENTJEV_BACKBONE}{missing[0]}")
+    model.note_unused(report["unexpected_keys"])
     return module

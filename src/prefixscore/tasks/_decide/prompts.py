@@ -44,7 +44,7 @@ def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[F
         fan = Fan(np.concatenate([opening, asked]), Ragged.of(endings))
         with _naming(question):
             _check_length(fan.longest, model.limits.context, "a path has")
-            rule.check_vocabulary(max(fan.stem.max(), fan.branches.highest), model.limits)
+            rule.check_tokens(fan, model.limits)
         fans.append(fan)
     return fans
 

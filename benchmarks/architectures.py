@@ -1,0 +1,119 @@
+"""Score with a tiny random model of every architecture, and compare with its eager forward.
+
+python -m benchmarks.architectures [KIND...]
+"""
+
+import argparse
+import logging
+import os
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from multiprocessing import get_context
+
+import numpy as np
+import pyarrow as pa
+import torch
+import transformers
+
+from benchmarks import tiny
+from prefixscore import RowError, Scorer, UsageError
+from prefixscore._engine.precision import float32_tolerance
+from prefixscore._errors import first_line
+from prefixscore.tasks import ScoreTask
+
+WRONG, CRASHES, REFUSED, NOT_BUILT = "wrong", "crashes", "refused", "not built"
+
+
+def sample_rows() -> list[dict]:
+    """Two long headers, questions of several lengths, and candidates with common starts."""
+    draw = np.random.default_rng(0)
+
+    def tokens(count: int) -> list[int]:
+        return draw.integers(2, tiny.FIRST_SPECIAL_ID, count).tolist()
+
+    first, second, word = [*tokens(9), 1, *tokens(35)], tokens(70), tokens(1)  # 1 is the padding
+    labels = [tokens(1), [*word, *tokens(1)], [*word, *tokens(3)], tokens(2), tokens(40)]
+    prompts = [first + tokens(20), first + tokens(20), first + tokens(7), second, tokens(2)]
+    return [{"prompt": prompt, "candidates": labels} for prompt in prompts]
+
+
+@torch.inference_mode()
+def eager_totals(model, row: dict) -> list[float]:
+    totals = []
+    for candidate in row["candidates"]:
+        ids = torch.tensor([row["prompt"] + candidate])
+        log_probs = model(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)
+        totals.append(float(log_probs.gather(1, ids[0, 1:, None])[-len(candidate) :].sum()))
+    return totals
+
+
+def largest_error(scorer: Scorer, model, rows: list[dict], expected: np.ndarray) -> float:
+    """In units of the tolerance: cold, from the cache, in a top-k search, and on special ids."""
+    pairs = []
+    for _ in range(2):
+        scores = scorer(pa.Table.from_pylist(rows))["scores"].to_pylist()
+        pairs.append(([[score["log_prob"] for score in row] for row in scores], expected))
+    searched = scorer.score(**rows[0], top_k=1)
+    pairs.append((searched[searched.best].log_prob, expected[0].max()))
+    for special in range(tiny.FIRST_SPECIAL_ID, tiny.FIRST_SPECIAL_ID + 12):
+        row = {"prompt": [5, special, 6], "candidates": [[7, 8]]}
+        try:
+            pairs.append((scorer.score(**row)[0].log_prob, eager_totals(model, row)))
+        except RowError:
+            continue  # a placeholder for an image
+    return max((np.abs(np.subtract(a, b)) / float32_tolerance(b)).max() for a, b in pairs)
+
+
+def outcome_of(kind: str) -> tuple[str, str]:
+    """The rung that the architecture runs on or what went wrong, and the reason."""
+    rows = sample_rows()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model = tiny.tiny_model(kind)
+            expected = np.array([eager_totals(model, row) for row in rows])
+            tiny.save(model, folder)
+        except Exception as error:  # most of these cannot run without an image
+            return NOT_BUILT, first_line(error)
+        try:
+            scorer = Scorer(folder, task=ScoreTask())
+            error = largest_error(scorer, model, rows, expected)
+        except UsageError as refusal:
+            return REFUSED, str(refusal).replace(folder, kind)
+        except Exception as crash:
+            return CRASHES, repr(crash)
+    if not error <= 1:
+        return WRONG, f"{error:.3g} times the tolerance; {scorer.mode_reason}"
+    rung, _, reason = scorer.mode_reason.partition(", ")
+    return rung, " ".join([reason, *scorer._model.notes])
+
+
+def _quietly(kind: str) -> tuple[str, str]:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    transformers.logging.disable_progress_bar()
+    return outcome_of(kind)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="default: every causal and image-text one")
+    kinds = parser.parse_args().kinds or sorted({*tiny.CAUSAL, *tiny.IMAGE_TEXT})
+    found = defaultdict(list)
+    with get_context("fork").Pool(min(os.cpu_count(), 8), maxtasksperchild=16) as pool:
+        for kind, (outcome, reason) in zip(kinds, pool.imap(_quietly, kinds), strict=True):
+            print(f"{kind:<28} {outcome:<18} {reason:.200}", flush=True)
+            found[outcome].append(kind)
+
+    counts = Counter({outcome: len(names) for outcome, names in found.items()})
+    built = len(kinds) - counts[NOT_BUILT]
+    print(f"\ntransformers {transformers.__version__}: {len(kinds)} architectures, {built} built")
+    for outcome, count in counts.most_common():
+        print(f"| {outcome} | {count} | {'' if outcome == NOT_BUILT else f'{count / built:.0%}'} |")
+    if failed := found[WRONG] + found[CRASHES]:
+        raise SystemExit(f"Wrong or crashing: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Merging a PEFT adapter into its base model, so that the result is what PEFT's forward gives."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from prefixscore._errors import UsageError
+from prefixscore._model.source import Source
+from prefixscore._model.weights import WrongWeightsError, some
+
+_WHOLE_TABLES = (".weight", ".base_layer.weight")
+
+
+def merge_adapter(module: Any, adapter: Source) -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise UsageError("an adapter needs the peft extra: pip install '.[peft]'") from error
+
+    config = peft.PeftConfig.from_pretrained(adapter.name, revision=adapter.commit)
+    if config.is_prompt_learning:
+        raise ValueError(f"{config.peft_type.value} adds virtual tokens, which cannot be merged")
+    _grow_vocabulary(module, peft.load_peft_weights(adapter.name, "cpu", revision=adapter.commit))
+    with warnings.catch_warnings(action="ignore"):  # what they warn of is checked here
+        try:
+            adapted = peft.PeftModel.from_pretrained(module, adapter.name, revision=adapter.commit)
+        except ValueError as error:
+            raise WrongWeightsError(str(error)) from error
+        report = adapted.load_adapter(adapter.name, "default", revision=adapter.commit)
+        if strays := report.unexpected_keys:
+            raise WrongWeightsError(f"these weights match no module of the model: {some(strays)}")
+        if missing := report.missing_keys:
+            raise WrongWeightsError(f"it has no weights for {some(missing)}")
+        expected = _logits(adapted)
+        _untie(adapted)
+        merged = adapted.merge_and_unload()
+    if any(table.weight.isnan().any() for table in _tables(merged)):
+        raise ValueError("it adds tokens, but not their rows of the embeddings and the head")
+    # Merging rounds the weights, by much in half precision.
+    allowed = 1e-3 if module.dtype == torch.float32 else 0.25
+    if (_logits(merged) - expected).abs().max() > allowed * expected.abs().max():
+        raise ValueError("merging it changes the model's results")
+    return merged
+
+
+def _grow_vocabulary(module: Any, weights: dict[str, torch.Tensor]) -> None:
+    """Make room for the tokens that were added for training. The adapter must fill their rows."""
+    names = {name.rpartition(".")[2] for name, m in module.named_modules() if m in _tables(module)}
+    endings = tuple(f".{name}{ending}" for name in names for ending in _WHOLE_TABLES)
+    size = len(module.get_input_embeddings().weight)
+    saved = next((len(weight) for key, weight in weights.items() if key.endswith(endings)), size)
+    if saved != size:
+        module.resize_token_embeddings(saved, mean_resizing=False)
+        for table in _tables(module):
+            table.weight.data[size:] = torch.nan
+
+
+def _untie(adapted: Any) -> None:
+    """A change that is merged into the embeddings must not reach a head that shares them."""
+    seen = set()
+    for part in adapted.modules():
+        if isinstance(part, torch.nn.Linear | torch.nn.Embedding):
+            if part.weight in seen and any(map(_is_adapted, _tables(adapted))):
+                part.weight = torch.nn.Parameter(part.weight.detach().clone(), requires_grad=False)
+            seen.add(part.weight)
+
+
+def _is_adapted(table: Any) -> bool:
+    return type(table).__module__.startswith("peft")
+
+
+def _tables(module: Any) -> list[Any]:
+    return [t for t in (module.get_input_embeddings(), module.get_output_embeddings()) if t]
+
+
+@torch.no_grad()
+def _logits(module: Any) -> torch.Tensor:
+    return module.eval()(input_ids=torch.arange(1, 9)[None], use_cache=False).logits.float()

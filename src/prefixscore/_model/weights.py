@@ -1,0 +1,84 @@
+"""Loading a checkpoint's weights: all that text needs, and none that it does not."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+from transformers.quantizers import AutoHfQuantizer
+
+from prefixscore._engine.backbone import find_body
+
+# Where a wrapper's checkpoint keeps its language model, in today's layout and the one before.
+_LANGUAGE_MODEL_KEYS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
+_TEXT_WEIGHTS = ("model.layers.", "model.language_model.", "language_model.")
+_NAMED = 4
+
+
+class WrongWeightsError(ValueError):
+    """The weights do not fit this class of model. They may fit another."""
+
+
+def causal_loaders(config: Any) -> Iterator[Callable[..., Any]]:
+    """The ways to load a model with this config as a causal language model, best first."""
+    remote = getattr(config, "auto_map", None) or {}
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
+        yield transformers.AutoModelForCausalLM.from_pretrained
+    wrappers = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) in wrappers or "AutoModelForImageTextToText" in remote:
+        yield transformers.AutoModelForImageTextToText.from_pretrained
+
+
+def load_weights(
+    loader: Callable[..., Any], name: str, config: Any, **options: Any
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the checkpoint's weights that it has no place for."""
+    settings = getattr(config, "quantization_config", None)
+    if settings and not AutoHfQuantizer.supports_quant_method(settings):
+        raise ValueError("transformers cannot read that format")  # it would go on as if it could
+    try:
+        module, report = loader(name, output_loading_info=True, **options)
+        unused = sorted(report["unexpected_keys"])
+    except ImportError:
+        text = config.get_text_config()
+        if text is config or settings:
+            raise
+        # It is the vision tower that needs another package, such as timm.
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=text, key_mapping=_LANGUAGE_MODEL_KEYS, output_loading_info=True, **options
+        )
+        if report["missing_keys"]:
+            raise
+        unused = []
+    if missing := report["missing_keys"]:
+        raise WrongWeightsError(
+            f"{len(missing)} of a {type(module).__name__}'s weights are not in the checkpoint "
+            f"({some(missing)}), so it cannot be scored with"
+        )
+    if module.config.model_type != config.model_type:  # only its language model was loaded
+        unused = [key for key in unused if key.startswith(_TEXT_WEIGHTS)]
+    if module.get_output_embeddings() is None:  # a wrapper that only holds a whole language model
+        module = getattr(module, "language_model", module)
+    return module, unused
+
+
+def empty_other_media(module: Any) -> None:
+    """Free the weights that only images and sounds reach. Their modules stay, with no elements."""
+    if module.config.get_text_config() is module.config:
+        return
+    body, used = find_body(module), set[Any]()
+    hooks = [part.register_forward_pre_hook(lambda m, _: used.add(m)) for part in module.modules()]
+    with suppress(Exception), torch.no_grad():  # a model that cannot read text is refused later
+        module(input_ids=torch.zeros((1, 2), dtype=torch.long), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    needed = {*body.parameters(), *(p for part in used for p in part.parameters(recurse=False))}
+    needed.update(module.get_output_embeddings().parameters())
+    for weight in {*module.parameters()} - needed:
+        weight.data = weight.new_empty(0)
+
+
+def some(names: Collection[str]) -> str:
+    listed = ", ".join(sorted(names)[:_NAMED])
+    return listed if len(names) <= _NAMED else f"{listed} and {len(names) - _NAMED} more"

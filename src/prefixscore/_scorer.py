@@ -123,7 +123,7 @@ class Scorer:
 
     def score(
         self,
-        prompt: str | Sequence[int] | Sequence[dict[str, str]],
+        prompt: str | Sequence[int] | Sequence[Mapping[str, Any]],
         candidates: Sequence[str] | Sequence[Sequence[int]],
         *,
         token_logprobs: bool = False,
@@ -131,6 +131,11 @@ class Scorer:
         normalize: Normalize | None = None,
         truncate: Literal["left"] | None = None,
         chat: bool = False,
+        end_turn: bool = False,
+        system: str | None = None,
+        chat_options: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Scores:
         """Score each candidate after `prompt`. A row that cannot be scored raises `RowError`."""
         task = ScoreTask(
@@ -139,9 +144,13 @@ class Scorer:
             normalize=normalize,
             truncate=truncate,
             chat=chat,
+            end_turn=end_turn,
+            system=system,
+            chat_options=chat_options,
+            chat_template=chat_template,
             candidates=candidates,  # type: ignore[arg-type]
         )
-        [request] = self.prepare(task, [{"prompt": prompt, "candidates": None}])
+        [request] = self.prepare(task, [{"prompt": prompt, "tools": tools}])
         return or_raise(*score_requests(self._model, [or_raise(request)]))
 
     def decide(

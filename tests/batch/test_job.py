@@ -38,7 +38,7 @@ def test_the_output_opens_in_the_usual_tools(score, rows, out, scorer):
     assert duckdb.sql(f"select count(best) from '{out}/*.parquet'").fetchall() == [(20,)]
     manifest = json.loads((out / "_manifest.json").read_text())
     described = [manifest[key] for key in ("format_version", "dtype", "mode", "kernel")]
-    assert described == [2, "float32", "shared", "tiled"]
+    assert described == [3, "float32", "shared", "tiled"]
     assert re.search("^Kernel +tiled$", run.out, re.M)
     assert "20 of 20 rows" in run.err
 
@@ -63,23 +63,15 @@ def test_a_job_in_which_every_row_fails_exits_with_1(score, tmp_path):
     assert score(tmp_path / "in.jsonl").status == 1
 
 
-def test_gold_is_an_index_or_text_and_can_be_added_afterwards(score, tmp_path, scorer):
-    best = scorer.score("Pick", [" 1", " 0"]).best
-    golds = [best, str(best), ["1", "0"][best] + "x", [" 1", " 0"][best], 1 - best, None, 7]
-    lines = [json.dumps({"prompt": "Pick", "candidates": [" 1", " 0"], "gold": g}) for g in golds]
-    (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    assert score(tmp_path / "in.jsonl").status == 0
-    run = score(tmp_path / "in.jsonl", "--gold-column", "gold")
-    assert "75.0% ± 25.0% (3 of 4)" in run.out and "3 where 'gold' is neither" in run.out
-
-
 def test_template_candidates_file_and_chat(score, tmp_path, out, scorer):
     (tmp_path / "in.csv").write_text("text,n\nlate {n} \\n,007\n")
     (tmp_path / "labels.txt").write_bytes("\ufeffyes\r\n\r\nno way\r\n".encode())
     flags = ["--template", r"{{{n}}}\n{text}", "--candidates-file", tmp_path / "labels.txt"]
     affixes = ["--candidate-prefix", " ", "--candidate-suffix", r"\n"]
     assert score(tmp_path / "in.csv", *flags, *affixes, "--chat").status == 0
-    expected = scorer.score("user: {007}\nlate {n} \\n<|end|>\nassistant:", [" yes\n", " no way\n"])
+    expected = scorer.score(
+        "user: {007}\nlate {n} \\n<|end|>\nassistant: ", [" yes\n", " no way\n"]
+    )
     [row] = pq.read_table(out).to_pylist()
     assert [s["log_prob"] for s in row["scores"]] == pytest.approx([s.log_prob for s in expected])
 

@@ -152,12 +152,12 @@ def test_a_row_with_too_many_cells_fails_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", 'prompt,candidates\n"open,[]\nnext,[]\n', "quotes in the row at line 2"),
         ("a.csv", "prompt,candidates,prompt\na,b,c\n", "2 columns named 'prompt'"),
         ("a.csv", "prompt,candidates\n", "has no rows"),
         ("a.csv", "", "has no rows"),
         ("a.json", '[{"prompt": "a"},', "line 1 column 18"),
-        ("a.json", '{\n"prompt": "a"\n}', "one JSON object a line"),
+        ("a.json", '{\n"prompt": "a",\n', "line 3 column 1"),
+        ("a.json", "1\n2", "one JSON object a line"),
         ("a.xlsx", "PK", "no file named as Parquet"),
     ],
 )

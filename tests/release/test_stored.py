@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -9,8 +10,9 @@ import pytest
 from prefixscore import Scorer
 from prefixscore._batch.output import OutputFolder
 from prefixscore._inputs.locations import parse_location
+from prefixscore._text.tokenizer import Tokenizer
 from tests.batch.jobs import log_probs, written
-from tests.support import CASES, near
+from tests.support import CASES, near, save_model, tiny_module, tiny_tokenizer
 
 
 def test_a_finished_output_stays_readable():
@@ -39,7 +41,7 @@ def test_an_unfinished_job_resumes_in_its_own_format(resume, tmp_path):
     run = resume(out)
     assert run.status == 0 and "6 done, 0 failed (4 of these in an earlier run)" in run.out
     assert kept.items() < written(out).items()
-    assert (out / "_manifest.json").read_text() == manifest
+    assert (out / "_manifest.json").read_text().replace("forest, since ", "") == manifest
     table, finished = pq.read_table(out), pq.read_table(CASES / "output_v1")
     assert table.schema == finished.schema and log_probs(table) == near(log_probs(finished))
 
@@ -69,3 +71,34 @@ def test_an_unfinished_job_that_garbled_its_input_is_refused(resume, tmp_path):
     run = resume(tmp_path / "cyrillic", source="cyrillic.csv")
     assert run.status == 2 and "cyrillic.csv in another encoding" in run.err
     assert resume(tmp_path / "cyrillic", "--encoding=cp1252", source="cyrillic.csv").status == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "refused"),
+    [("Late?", False), ('[{"role": "user", "content": "Late?"}]', True)],
+)
+def test_an_earlier_chat_job_is_refused_only_if_its_prompts_change(
+    prompt, refused, score, tmp_path
+):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (CASES / "chat_templates/plain.jinja").read_text()
+    model = save_model(tmp_path / "model", tiny_module(), tokenizer)
+    (source := tmp_path / "in.json").write_text(
+        json.dumps([{"prompt": prompt, "candidates": ["a"]}] * 2)
+    )
+    score(source, "--chat", "--rows-per-part=1", model=model)
+    output = OutputFolder(parse_location(str(tmp_path / "out")))
+    manifest = output.read_manifest()
+    earlier = replace(manifest, format_version=1, began=None)
+    output.write_part(earlier, 0, output.read_part(manifest, 0))
+    output.write("_manifest.json", earlier.to_json())
+    run = score(source, "--chat", model=model)
+    assert ("elsewhere in the chat template" in run.err, run.status) == (refused, 2 * refused)
+
+
+def test_an_earlier_job_that_lost_an_opening_token_is_refused(resume, tmp_path, monkeypatch):
+    build = Tokenizer.__init__
+    monkeypatch.setattr(
+        Tokenizer, "__init__", lambda t, hf: build(t, hf) or setattr(t, "opening", [1, 2])
+    )
+    assert "left out one of the tokenizer's opening tokens" in resume(tmp_path / "float32").err

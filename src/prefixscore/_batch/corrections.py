@@ -3,22 +3,34 @@
 import json
 import re
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from prefixscore._batch.manifest import Manifest
+import pyarrow as pa
+
+from prefixscore._batch.manifest import FORMAT_VERSION, Manifest
 from prefixscore._batch.output import OutputFolder
-from prefixscore._errors import UsageError
+from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import Model
+from prefixscore._table.run import prepared_rows
+from prefixscore._table.task import Task
+from prefixscore._text.chat import Chat, Slot
 
 
-def check_same_rules(stored: Manifest, output: OutputFolder, inputs: Inputs, model: Model) -> None:
-    cause = None
-    if stored.format_version < 2:
-        cause = _rounded_logits(stored, model) or _misread_text(stored, output, inputs)
-    if stored.format_version < 3:
-        cause = cause or _other_model(model)
+def check_same_rules(
+    stored: Manifest, output: OutputFolder, inputs: Inputs, model: Model, task: Task[Any]
+) -> None:
+    if stored.format_version == FORMAT_VERSION:
+        return
+    cause = _rounded_logits(stored, model) or _other_model(model)
+    reader = RowReader(inputs)
+    for part in range(stored.parts):
+        if not cause and (then := output.read_part(stored, part)) is not None:
+            rows = stored.rows_of(part)
+            now, where = reader.read(rows), inputs.describe(rows)
+            cause = _misread(then, now, stored, where) or _other_chat(now, model, task)
     if cause:
         raise UsageError(
             f"{output.location} holds an unfinished job {cause}, so new parts would not match. "
@@ -28,7 +40,8 @@ def check_same_rules(stored: Manifest, output: OutputFolder, inputs: Inputs, mod
 
 def _rounded_logits(stored: Manifest, model: Model) -> str | None:
     has_head = stored.task == "decide" and (stored.settings["head"] or model.agentjev_weights)
-    if stored.dtype == "float32" or has_head or stored.task.startswith("samples"):
+    unrounded = stored.format_version > 1 or stored.dtype == "float32"
+    if unrounded or has_head or stored.task.startswith("samples"):
         return None
     return f"whose logits were rounded to {stored.dtype}. They are now kept in float32"
 
@@ -55,15 +68,44 @@ def _other_model(model: Model) -> str | None:
     return None
 
 
-def _misread_text(stored: Manifest, output: OutputFolder, inputs: Inputs) -> str | None:
-    """Version 1 does not say which encoding it read, but its parts hold the text that it got."""
-    if not any(scanned.shard.encoding for scanned in inputs.files):
+def _misread(then: pa.Table, now: pa.Table, stored: Manifest, where: str) -> str | None:
+    """A part holds the cells that were read, so no rule of reading need be listed here."""
+    columns = list(stored.columns)
+    # As text, since NaN never equals itself.
+    if repr(then.select(columns).to_pydict()) == repr(now.select(columns).to_pydict()):
         return None
-    reader, columns = RowReader(inputs), list(stored.columns)
-    for part in range(stored.parts):
-        if (table := output.read_part(stored, part)) is not None:
-            rows = stored.rows_of(part)
-            then, now = (repr(t.select(columns).to_pydict()) for t in (table, reader.read(rows)))
-            if then != now:  # as text, since NaN never equals itself
-                return f"that read {inputs.describe(rows)} in another encoding"
+    return f"that read {where} in another encoding or by other rules, or while they were changing"
+
+
+def _other_chat(table: pa.Table, model: Model, task: Task[Any]) -> str | None:
+    template = str(model.tokenizer.hf.chat_template)
+    chats = getattr(task, "chat", False)
+    if "strftime_now" in template and (chats or task.name in ("decide", "fit")):
+        return "whose chat template printed the date of each part"
+    if not chats:
+        return None
+    earlier: Any = copy(model)
+    earlier.chat = lambda *_: _GenerationPrompt(model.tokenizer.hf)
+    pairs = zip(prepared_rows(task, earlier, table), prepared_rows(task, model, table), strict=True)
+    if any(_tokens(then) != _tokens(now) for then, now in pairs):
+        return "that put replies elsewhere in the chat template, or ended them otherwise"
     return None
+
+
+class _GenerationPrompt(Chat):
+    """The rule before format version 3."""
+
+    def slot(self, prompt: object, tools: object = None) -> Slot:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        try:
+            text = self.hf.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:
+            raise RowError("chat template failed") from error
+        return Slot(text, "")
+
+
+def _tokens(row: Any) -> object:
+    if isinstance(row, RowError):
+        return None
+    paths = [row.tokens] if hasattr(row, "tokens") else row.fans[0].paths()
+    return [path.tobytes() for path in paths]

@@ -10,22 +10,24 @@ import pyarrow as pa
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._errors import RunError
+from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.fit import fitted_files
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
 
 _BACKBONE = ("model", "revision", "adapter", "adapter_revision", "dtype")
 
 
-def fit_head(vectors: OutputFolder, folder: OutputFolder, *, refit: bool) -> dict[str, Any]:
+def fit_head(
+    vectors: OutputFolder, folder: OutputFolder, task: EncodeTask, *, refit: bool
+) -> dict[str, Any]:
     """Fit a head and save it, unless `folder` has the head of these vectors. Gives `head.json`."""
     manifest = vectors.read_manifest()
     if manifest is None:
         raise RunError(f"the vectors in {vectors.location} are gone")
     with folder.locked():
-        if refit or not _holds_head_of(folder, manifest):
+        if refit or not _holds_head_of(folder, manifest, task):
             backbone = {name: getattr(manifest, name) for name in _BACKBONE}
-            prefix = manifest.settings["column_prefix"]
-            files = fitted_files(_parts(vectors, manifest), prefix, backbone, manifest.job_id)
+            files = fitted_files(_parts(vectors, manifest), task, backbone, manifest.job_id)
             folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
             for name, content in files.items():
                 folder.write(name, content)
@@ -36,11 +38,11 @@ def _description(folder: OutputFolder) -> Any:
     return json.loads(Path(folder.location.path, DESCRIPTION).read_bytes())
 
 
-def _holds_head_of(folder: OutputFolder, manifest: Manifest) -> bool:
+def _holds_head_of(folder: OutputFolder, manifest: Manifest, task: EncodeTask) -> bool:
     try:
-        return (
-            WEIGHTS in folder.names() and _description(folder)["report"]["job"] == manifest.job_id
-        )
+        report = _description(folder)["report"]
+        fitted = report["job"], report.get("gold_format", "auto")
+        return WEIGHTS in folder.names() and fitted == (manifest.job_id, task.gold_format)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

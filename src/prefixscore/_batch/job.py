@@ -1,34 +1,38 @@
 """A batch job from start to end: check everything, do the unfinished parts, mark success."""
 
 import json
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from prefixscore._batch.corrections import check_same_rules
 from prefixscore._batch.executor import Executor
-from prefixscore._batch.manifest import Manifest, differences
+from prefixscore._batch.manifest import FORMAT_VERSION, Manifest, differences
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
 from prefixscore._batch.parts import rows_per_part
 from prefixscore._batch.stages import Plan, read_receipt
 from prefixscore._batch.summary import Summary, summarize
 from prefixscore._engine.paths import Method
 from prefixscore._errors import RunError, UsageError
-from prefixscore._inputs.formats.text import ENCODING_HELP
 from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share, default_dtype
-from prefixscore._options import check_options, option
+from prefixscore._options import option
 from prefixscore._table.task import Task
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class JobOptions:
+class JobOptions(InputOptions):
     overwrite: bool = option(False, help="Start afresh, removing what prefixscore wrote to OUTPUT.")
     strict: bool = option(False, help="Exit with 1 if any row fails.")
-    encoding: str | None = option(None, help=ENCODING_HELP)
+    preview: bool = option(False, help="Show a few rows as the model will see them, and stop.")
     no_ray: bool = option(False, help="Run in this process, without Ray.")
     actors: int | None = option(
         None, minimum=1, help="Model replicas. Default: one a GPU, or one for every 8 CPUs."
@@ -41,7 +45,7 @@ class JobOptions:
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         check_gpu_share(self.gpus_per_actor)
 
 
@@ -56,10 +60,15 @@ def run_job(
 ) -> Summary:
     """Run or resume a job. `on_progress` gets the summary so far and the number of all rows."""
     output = OutputFolder(parse_location(destination))
-    inputs = scan_inputs(parse_location(source), task, output.location, encoding=options.encoding)
+    earlier = None if options.overwrite else output.read_manifest()
+    spelt = earlier.columns if earlier else ()
+    inputs = scan_inputs(
+        parse_location(source), task, output.location, options=options, spelt=spelt
+    )
+    task = task.for_columns(inputs.schema.names)
     model = Model(model_options)
     task.check(model)
-    manifest = _describe(inputs, model, task)
+    manifest = _describe(inputs, model, task, options)
 
     with output.locked():
         stored = output.read_manifest()
@@ -71,7 +80,7 @@ def run_job(
         summary, pending = _take_stock(output, manifest, task) if resuming else (Summary(), None)
 
         if pending:
-            check_same_rules(manifest, output, inputs, model)
+            check_same_rules(manifest, output, inputs, model, task)
         if pending != []:
             with start_executor(model) as executor:
                 if not resuming:
@@ -98,13 +107,14 @@ def run_job(
     return summary
 
 
-def _describe(inputs: Inputs, model: Model, task: Task[Any]) -> Manifest:
+def _describe(inputs: Inputs, model: Model, task: Task[Any], options: JobOptions) -> Manifest:
     """The job as it is asked for. Its parts and an automatic dtype depend on where it runs."""
+    reading = {name: getattr(options, name) for name in ("split", "no_header", "limit")}
     return Manifest(
         task=task.name,
         **model.identity(),
         dtype=model.options.dtype,
-        settings=json.loads(json.dumps(task.identity())),
+        settings=json.loads(json.dumps(task.identity() | reading)),
         inputs=[
             {
                 "path": str(scanned.file.location),
@@ -116,11 +126,15 @@ def _describe(inputs: Inputs, model: Model, task: Task[Any]) -> Manifest:
         ],
         columns={field.name: str(field.type) for field in list(inputs.schema)[:-1]},
         rows_per_part=inputs.rows,
+        began=datetime.now().isoformat(timespec="seconds"),
     )
 
 
 def _can_resume(stored: Manifest, asked: Manifest, output: OutputFolder) -> bool:
     """A different job is refused, unless it never got as far as writing anything."""
+    finished = SUCCESS in output.names()
+    if finished and stored.format_version < FORMAT_VERSION:  # its input may now be typed otherwise
+        asked = replace(asked, columns=stored.columns)
     found = list(differences(stored, asked))
     has_parts = any(name.endswith(".parquet") for name in output.names())
     if found and has_parts:
@@ -185,6 +199,8 @@ def _run_parts(
         if part not in pending:
             continue  # a retry wrote the same file again
         pending.remove(part)
+        for note in (note for note in report.notes if note not in summary.notes):
+            _log.warning("%s", note)
         summary.add(report)
         used = summary.method
         if (manifest.mode, manifest.mode_reason, manifest.kernel) != astuple(used)[:3]:

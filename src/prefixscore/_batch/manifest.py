@@ -11,7 +11,7 @@ from prefixscore._errors import UsageError
 from prefixscore._options import flag
 
 FORMAT_VERSION = 3
-"""Version 1 has no `kernel` and no `encoding` of an input. See also corrections.py."""
+"""Version 1 has no `kernel` and no `encoding` of an input, and 2 no `began`. See corrections.py."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -31,6 +31,8 @@ class Manifest:
     mode: str | None = None
     mode_reason: str | None = None
     kernel: str | None = None
+    began: str | None = None
+    """The local time that chat templates print."""
     format_version: int = FORMAT_VERSION
 
     @cached_property
@@ -51,6 +53,8 @@ class Manifest:
         identity += [self.settings, self.inputs, self.rows_per_part]
         if self.format_version > 1:
             identity.append(self.format_version)
+        if self.began:
+            identity.append(self.began[:10])
         text = json.dumps(identity, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -58,6 +62,8 @@ class Manifest:
         fields = {"format_version": self.format_version, **asdict(self)}
         if self.format_version == 1:
             del fields["kernel"]
+        if self.format_version < 3:
+            del fields["began"]
         return json.dumps(fields, indent=1).encode()
 
     @staticmethod

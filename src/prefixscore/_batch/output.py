@@ -27,6 +27,8 @@ class OutputFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Create a local folder and keep other writers out. The lock dies with this process."""
+        if self.location.scheme == "hf":
+            raise UsageError("OUTPUT cannot be on the Hub; write to a folder, and upload that")
         if not self.location.is_local:
             yield
             return
@@ -53,7 +55,7 @@ class OutputFolder:
             raise UsageError(f"cannot list {self.location}: {first_line(error)}") from error
 
     def read_manifest(self) -> Manifest | None:
-        if MANIFEST not in self.names():
+        if self.location.info().is_file or MANIFEST not in self.names():
             return None
         file = self.location / MANIFEST
         with file.fs.open_input_stream(file.path) as stream:
@@ -97,7 +99,11 @@ class OutputFolder:
         present = self.names()
         for name in names:
             if name in present:
-                self.location.fs.delete_file((self.location / name).path)
+                try:
+                    self.location.fs.delete_file((self.location / name).path)
+                except OSError as error:
+                    cause = os.strerror(error.errno) if error.errno else first_line(error)
+                    raise UsageError(f"cannot remove {self.location / name}: {cause}") from None
 
     def remove_job(self, manifest: Manifest) -> None:
         # The manifest goes last, so that whatever a crash leaves is still known to be ours.

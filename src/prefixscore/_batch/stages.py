@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
@@ -70,6 +71,7 @@ class PartScorer(Scorer):
         if parts_at_once > 1:  # a rehearsal too
             self._schedule = Overlapped()
         self._output, self._manifest = output, manifest
+        self._model.job_began = datetime.fromisoformat(manifest.began) if manifest.began else None
         self._reported: Counter[str] = Counter()
         self._reporting = threading.Lock()
 

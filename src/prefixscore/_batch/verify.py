@@ -10,6 +10,7 @@ import pyarrow as pa
 from prefixscore._engine.paths import Method
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import RowReader, scan_inputs
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import ModelInfo, Scorer
@@ -81,9 +82,9 @@ def verify_model(
     )
 
 
-def first_rows(source: str, task: ScoreTask, rows: int, encoding: str | None) -> pa.Table:
-    inputs = scan_inputs(parse_location(source), task, encoding=encoding)
-    return RowReader(inputs).read(range(min(rows, inputs.rows)))
+def first_rows(source: str, task: ScoreTask, options: InputOptions) -> pa.Table:
+    inputs = scan_inputs(parse_location(source), task, options=options, fingerprint=False)
+    return RowReader(inputs).read(range(inputs.rows))
 
 
 def _built_in_rows() -> pa.Table:

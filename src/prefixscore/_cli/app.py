@@ -6,12 +6,17 @@ import logging
 import pkgutil
 import signal
 import sys
+from collections import deque
+from importlib.metadata import version
+from typing import Annotated, Any
 
 import typer
 
 from prefixscore._cli import commands
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import quiet_libraries
+
+_log = logging.getLogger(__name__)
 
 
 def build_app() -> typer.Typer:
@@ -22,15 +27,59 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_options)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
     return app
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"prefixscore {version('prefixscore')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _warn_of_repeats(command: Any, arguments: list[str]) -> None:
+    """The parser lets the last value of a flag win without a word."""
+    words = iter(arguments)
+    while hasattr(command, "commands"):
+        command = command.commands.get(next(words, None))
+    options = {name: p for p in getattr(command, "params", ()) for name in p.opts if name[0] == "-"}
+    given: dict[str, str | None] = {}
+    for word in words:
+        name, equals, joined = word.partition("=")
+        if name in options and not options[name].is_flag:
+            value = joined if equals else next(words, None)
+            if given.get(name, value) != value and not options[name].multiple:
+                _log.warning("%s is given twice: %r replaces %r.", name, value, given[name])
+            given[name] = value
+
+
+class _Once(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: deque[str] = deque(maxlen=100)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if new := record.getMessage() not in self._said:
+            self._said.append(record.getMessage())
+        return new
+
+
 def run(arguments: list[str]) -> int:
     """Run one command line, and give its exit status."""
     try:
-        build_app()(arguments, prog_name="prefixscore")
+        command = typer.main.get_command(build_app())
+        _warn_of_repeats(command, arguments)
+        command(arguments, prog_name="prefixscore")
     except (UsageError, RunError) as error:
         print(f"prefixscore: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -46,7 +95,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a summary quotes the user's text
     log = logging.getLogger("prefixscore")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(handler := logging.StreamHandler())
+    if sys.argv[1:2] != ["serve"]:
+        handler.addFilter(_Once())
     log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as cleanly as on Ctrl-C
     sys.exit(run(sys.argv[1:]))

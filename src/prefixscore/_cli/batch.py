@@ -11,10 +11,10 @@ import typer
 
 from prefixscore._batch.executor import Executor, InProcess
 from prefixscore._batch.job import JobOptions, run_job
-from prefixscore._batch.summary import Summary
-from prefixscore._cli.display import print_summary, progress_display
+from prefixscore._batch.preview import preview
+from prefixscore._cli.display import print_lines, print_summary, progress_display
 from prefixscore._cluster.pool import rehearsed_gpus
-from prefixscore._errors import RunError
+from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.formats import FORMATS
 from prefixscore._model import Model, ModelOptions
 from prefixscore._table.task import Task
@@ -22,7 +22,10 @@ from prefixscore._table.task import Task
 Input = Annotated[
     str, typer.Argument(metavar="INPUT", help=f"A file, folder, glob or URL of {FORMATS}.")
 ]
-Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or URL for the results.")]
+Output = Annotated[
+    str | None,
+    typer.Argument(metavar="OUTPUT", help="A folder or URL for the results. --preview needs none."),
+]
 SettingsFile = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="A JSON object of ratios, such as an OmniVoice config."),
@@ -32,9 +35,14 @@ _HOW_TO_RESUME = "Finished parts are kept: run the command again, without --over
 
 
 def run_batch(
-    source: str, output: str, model: ModelOptions, task: Task[Any], job: JobOptions
-) -> Summary:
+    source: str, output: str | None, model: ModelOptions, task: Task[Any], job: JobOptions
+) -> None:
     """Run a job with a progress display, and print its summary. Raises unless it succeeded."""
+    if job.preview:
+        print_lines(preview(source, Model(model), task, job))
+        return
+    if output is None:
+        raise UsageError("OUTPUT is missing: name a folder for the results, after INPUT")
     began = time.time()
     try:
         with progress_display() as progress:
@@ -51,7 +59,6 @@ def run_batch(
         raise RunError("every row failed")
     if failed and job.strict:
         raise RunError(f"{failed:,} of the rows failed, and --strict is set")
-    return summary
 
 
 @contextmanager

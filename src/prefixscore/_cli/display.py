@@ -66,7 +66,6 @@ def print_summary(
     for cause, count in summary.failures.most_common():
         lines.append(("Failed", f"{count:,} {cause}, such as {summary.examples[cause]}"))
     lines += [("Warning", f"{count:,} {cause}") for cause, count in summary.warnings.most_common()]
-    lines += [("Warning", note) for note in summary.notes]
     lines += task.report(summary.tally)
     lines += method_lines(summary.method)
     if summary.method.mode and (computed := summary.tokens["computed_tokens"]):

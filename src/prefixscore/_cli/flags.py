@@ -9,7 +9,32 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 
+from prefixscore._errors import RowError, UsageError
+from prefixscore._inputs.formats.text import read_text
 from prefixscore._options import flag
+from prefixscore._text.messages import parse_nested
+
+
+def _chat_options(pairs: list[str]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (key and equals):
+            raise UsageError(
+                f"--chat-option takes KEY=JSON, such as enable_thinking=true, not {pair}"
+            )
+        try:
+            options[key] = parse_nested(text, "")
+        except RowError:
+            options[key] = text  # a word whose quotes the shell took
+    return options
+
+
+# Options that are not typed as Python takes them: the flag, its type and name, and its reader.
+_WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
+    "chat_options": ("--chat-option", list[str] | None, "KEY=JSON", _chat_options),
+    "chat_template": ("--chat-template", str | None, "FILE", lambda path: read_text(path, None)),
+}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -29,6 +54,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         built = {}
         for name, group in groups.items():
             given = {p.name: values.pop(p.name) for p in flags[name]}
+            for key, (_, _, _, parse) in _WRITTEN_OTHERWISE.items():
+                if given.get(key):
+                    given[key] = parse(given[key])
             if name in lists:
                 first = flags[name][0].name
                 built[name] = [group(**given | {first: value}) for value in given[first]]
@@ -37,6 +65,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(**values, **built)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in plain]
+    parameters = [p.replace(default=None) if p.name == "output" else p for p in parameters]
     parameters += [p for group in flags.values() for p in group]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {p.name: p.annotation for p in parameters}
@@ -50,12 +79,14 @@ def _flags(group: Any, *, repeated: bool) -> Iterator[inspect.Parameter]:
         hints[first] = GenericAlias(list, hints[first])
     for field in fields(group):
         if "help" in field.metadata:
+            usual = flag(field.name), hints[field.name], None, None
+            name, kind, metavar, _ = _WRITTEN_OTHERWISE.get(field.name, usual)
             declared = typer.Option(
-                flag(field.name), help=field.metadata["help"], show_default=bool(field.default)
+                name, help=field.metadata["help"], metavar=metavar, show_default=bool(field.default)
             )
             yield inspect.Parameter(
                 field.name,
                 inspect.Parameter.KEYWORD_ONLY,
                 default=inspect.Parameter.empty if field.default is MISSING else field.default,
-                annotation=Annotated[hints[field.name], declared],
+                annotation=Annotated[kind, declared],
             )

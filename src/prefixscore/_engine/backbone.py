@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import Cache
 
 from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Kernel, Pass
+from prefixscore._engine.context import context_of, ropes_of
 from prefixscore._engine.head import LinearHead, read_targets
 from prefixscore._engine.ragged import Indices
 from prefixscore._engine.tiled import TiledKernel
 
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _PLACEHOLDER_KEYS = [
     f"{medium}_token_{name}" for medium in ("image", "video", "audio") for name in ("id", "index")
 ]
@@ -28,6 +28,7 @@ class Backbone:
     def __init__(self, model: Any) -> None:
         self.model = model.eval()
         self.config = model.config.get_text_config()
+        self.context, self.ropes = context_of(self.config), ropes_of(self.config)
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.head = model.get_output_embeddings()
@@ -36,19 +37,6 @@ class Backbone:
         if self.head is not None:
             self.vocabulary = min(self.vocabulary, len(self.head.weight))
         self.placeholders = _placeholders(model.config, self.vocabulary)
-
-    @cached_property
-    def context(self) -> int | None:
-        """The longest path that the model takes, or None if it names no limit."""
-        lengths = (getattr(self.config, key, None) for key in _CONTEXT_KEYS)
-        length = next((length for length in lengths if length and length > 0), None)
-        return length and max(_extended(length, rope) for rope in self.ropes)
-
-    @property
-    def ropes(self) -> list[dict[str, Any]]:
-        """The rotary embeddings' parameters: one set, or one for each type of layer."""
-        parameters = getattr(self.config, "rope_parameters", None) or {}
-        return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
 
     @property
     def activation_bytes(self) -> int:
@@ -160,14 +148,6 @@ def _placeholders(config: Any, vocabulary: int) -> tuple[int, ...]:
     text_ids = getattr(config.get_text_config(), "vocab_size_per_layer_input", None)
     ids.update(range(text_ids or vocabulary, vocabulary))
     return tuple(sorted(token for token in ids if isinstance(token, int)))
-
-
-def _extended(length: int, rope: dict[str, Any]) -> int:
-    """The context that a scaled rotary embedding reaches."""
-    kind, factor = rope.get("rope_type"), rope.get("factor") or 1
-    if kind == "yarn":
-        return max(length, int(rope.get("original_max_position_embeddings", length) * factor))
-    return int(length * factor) if kind == "dynamic" else length
 
 
 def _only_on_rows(module: Any, rows: Tensor) -> AbstractContextManager[None]:

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 from pyarrow import types
 
+from prefixscore._table.column_names import loose
 from prefixscore._table.rows import JSON_TEXT, read_rows
 
 Kind: TypeAlias = pa.DataType | None
@@ -19,14 +19,10 @@ def match_names(names: Sequence[str], wanted: Collection[str]) -> list[str]:
     """`names`, with a wanted name in place of one that differs only in case or spacing."""
     matched = list(names)
     for name in wanted:
-        alike = [i for i, own in enumerate(names) if _loose(own) == _loose(name)]
+        alike = [i for i, own in enumerate(names) if loose(own) == loose(name)]
         if name not in names and len(alike) == 1 and names[alike[0]] not in wanted:
             matched[alike[0]] = name
     return matched
-
-
-def _loose(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def as_field(name: str, kind: Kind) -> pa.Field:

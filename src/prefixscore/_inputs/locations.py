@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from prefixscore._errors import UsageError, first_line
 _URL = re.compile(r"([a-z][a-z0-9+]*)://(?:([^/]*@))?([^?]*)(?:\?(.*))?")
 _HIDDEN = re.compile(r"/(?=[._][^/=]*(?:/|$))")  # but _key=value is a partition
 
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
 SHARE_ADVICE = "use s3:// or gs://, or a folder that is mounted at the same path on every node"
 
 
@@ -23,9 +25,11 @@ class Location:
     fs: pafs.FileSystem
     path: str
     scheme: str = ""
+    pinned: tuple[str, str] = ("", "")
+    """On the Hub: the path's start, which names a commit, and that start as the user wrote it."""
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.path}" if self.scheme else self.path
+        return f"{self.scheme}://{self.path.replace(*self.pinned, 1)}" if self.scheme else self.path
 
     def __truediv__(self, name: str) -> "Location":
         return replace(self, path=f"{self.path}/{name}")
@@ -41,6 +45,18 @@ class Location:
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return self.fs.get_file_info(selector)
 
+    def open(self) -> pa.NativeFile:
+        """Its bytes, decompressed as its name says."""
+        codec = COMPRESSIONS.get(os.path.splitext(self.path.lower())[1])
+        return self.fs.open_input_stream(self.path, compression=codec)
+
+    def stamp(self) -> tuple[int, ...] | None:
+        """Changes whenever the file does. None if there is no such file."""
+        if not (info := self.info()).is_file:
+            return None
+        # A copy can keep the time of modification, but not that of the last change.
+        return info.size, info.mtime_ns or 0, os.stat(self.path).st_ctime_ns if self.is_local else 0
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         with self.fs.open_input_stream(self.path, compression=None) as stream:
@@ -52,8 +68,6 @@ class Location:
 @dataclass(frozen=True)
 class InputFile:
     location: Location
-    size: int
-    modified: int | None
     partitions: dict[str, str | None] = field(default_factory=dict)
     """Columns that the path gives, as in `lang=en/part-0.parquet`."""
 
@@ -63,6 +77,8 @@ def parse_location(text: str) -> Location:
     if not url or url[1] == "file":
         path = unquote(url[3]) if url else os.path.expanduser(text)
         return Location(pafs.LocalFileSystem(), os.path.abspath(path))
+    if url[1] == "hf":
+        return _on_the_hub(text.removeprefix("hf://").rstrip("/"))
     scheme, user, path = url[1], url[2] or "", url[3].rstrip("/")
     query = dict(parse_qsl(url[4] or ""))
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
@@ -77,11 +93,28 @@ def parse_location(text: str) -> Location:
     return Location(fs, root, scheme)
 
 
+def _on_the_hub(path: str) -> Location:
+    """Pinned to a commit, so that every worker reads the same files."""
+    from huggingface_hub import HfApi, HfFileSystem
+
+    hub = HfFileSystem(skip_instance_cache=True)
+    try:
+        found: Any = hub.resolve_path(path)
+        revision = found.revision
+        commit = HfApi().repo_info(found.repo_id, repo_type=found.repo_type, revision=revision).sha
+    except Exception as error:  # the HTTP client's own errors have no common base
+        raise UsageError(f"cannot open hf://{path}: {first_line(error)}") from None
+    written = path.removesuffix(found.path_in_repo).rstrip("/")
+    root = f"{written.partition('@')[0]}@{commit}"
+    fs = pafs.PyFileSystem(pafs.FSSpecHandler(hub))
+    return Location(fs, root + path.removeprefix(written), "hf", (root, written))
+
+
 def find_files(source: Location, output: Location | None) -> list[InputFile]:
     """The files that a file, folder or glob names, in name order, without hidden ones."""
     info = source.info()
     if info.is_file:
-        return [InputFile(source, info.size, info.mtime_ns)]
+        return [InputFile(source)]
     parts = source.path.split("/")
     fixed = len(parts)
     if info.type == pafs.FileType.NotFound:
@@ -100,7 +133,7 @@ def find_files(source: Location, output: Location | None) -> list[InputFile]:
             ours = output and str(location).startswith(f"{output}/")
             if not (info.type == pafs.FileType.Directory or hidden or ours):
                 partitions = _partitions(info.path.split("/")[fixed:-1])
-                files[info.path] = InputFile(location, info.size, info.mtime_ns, partitions)
+                files[info.path] = InputFile(location, partitions)
     return [files[path] for path in sorted(files)]
 
 

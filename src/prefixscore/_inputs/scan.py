@@ -3,13 +3,14 @@
 import csv
 import logging
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from itertools import accumulate, islice
+from tarfile import TarError
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,20 @@ import pyarrow as pa
 
 from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.columns import conform, unify
-from prefixscore._inputs.formats import FORMATS, scanner_for
-from prefixscore._inputs.formats.shard import Shard, Wanted
-from prefixscore._inputs.locations import SHARE_ADVICE, InputFile, Location, find_files
+from prefixscore._inputs.formats import FORMATS, Scan, scanner_for
+from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
+from prefixscore._inputs.formats.webdataset import scan_tar
+from prefixscore._inputs.layouts import Layout, find_layout
+from prefixscore._inputs.locations import SHARE_ADVICE, InputFile, Location
+from prefixscore._inputs.options import InputOptions
+from prefixscore._inputs.splits import check_split
+from prefixscore._table.column_names import loose, splits_of
 from prefixscore._table.rows import READ_ERROR
 from prefixscore._table.schema import check_columns, check_unused, input_columns
 from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
+_MOST_NOTES = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,17 @@ class ScannedFile:
     file: InputFile
     shard: Shard
     digest: str
+    stamps: list[tuple[Location, object]]
+    """Of the file and any that goes with it, from before the scan."""
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """What is read within this is what was scanned, or else this raises."""
+        try:
+            with _reading(self.file.location):
+                yield
+        finally:
+            _check_unchanged(self.stamps)
 
     @property
     def schema(self) -> pa.Schema:
@@ -66,20 +84,25 @@ class Inputs:
             return f"rows {start} to {stop} of {begins}"
         return f"row {start} of {begins} to row {stop} of {ends}"
 
-    def stream(self, index: int, start: int = 0) -> Iterator[pa.Table]:
+    def tables(self) -> Iterator[pa.Table]:
+        """All the rows, some at a time."""
+        reader = RowReader(self)
+        for start in range(0, self.rows, BATCH_ROWS):
+            yield reader.read(range(start, min(start + BATCH_ROWS, self.rows)))
+
+    def stream(self, index: int, start: int) -> Iterator[pa.Table]:
         """The rows of one file from `start` on, under the common schema."""
         file, shard = self.files[index].file, self.files[index].shard
         source_file, source_row = self.schema.names[-3:-1]
-        with _reading(file.location):
-            _check_unchanged(file)
-            for table in shard.read(file.location, start):
-                for name, value in {**file.partitions, source_file: str(file.location)}.items():
-                    if name not in table.column_names:
-                        repeated = pa.repeat(pa.scalar(value, pa.string()), len(table))
-                        table = table.append_column(name, repeated)
-                table = table.append_column(source_row, [np.arange(start, start + len(table))])
-                start += len(table)
-                yield conform(table, self.schema)
+        for table in shard.read(file.location, start):
+            table = table.slice(0, shard.rows - start)
+            for name, value in {**file.partitions, source_file: str(file.location)}.items():
+                if name not in table.column_names:
+                    repeated = pa.repeat(pa.scalar(value, pa.string()), len(table))
+                    table = table.append_column(name, repeated)
+            table = table.append_column(source_row, [np.arange(start, start + len(table))])
+            start += len(table)
+            yield conform(table, self.schema)
 
 
 class RowReader:
@@ -95,9 +118,12 @@ class RowReader:
     def read(self, rows: range) -> pa.Table:
         pieces, row = [], rows.start
         while row < rows.stop:
-            self._advance_to(row)
-            pieces.append(self._ahead.slice(row - self._position, rows.stop - row))
-            row += len(pieces[-1])
+            index, _ = self._inputs.locate(row)
+            with self._inputs.files[index].reading():
+                while row < (stop := min(rows.stop, self._inputs.starts[index + 1])):
+                    self._advance_to(row)
+                    pieces.append(self._ahead.slice(row - self._position, stop - row))
+                    row += len(pieces[-1])
         return pa.concat_tables(pieces).combine_chunks()
 
     def _advance_to(self, row: int) -> None:
@@ -117,26 +143,32 @@ def scan_inputs(
     task: Task[Any],
     output: Location | None = None,
     *,
-    encoding: str | None = None,
+    options: InputOptions | None = None,
+    spelt: Collection[str] = (),
+    fingerprint: bool = True,
 ) -> Inputs:
-    """Find and check every file. `output` is left out if it lies inside `source`."""
-    wanted = Wanted(input_columns(task), task.required_columns(), encoding)
+    """Find and check every file. `output` is left out if it lies inside `source`.
+
+    A column that differs only in case or spacing from one of `spelt` gets that name.
+    """
+    wanted = _wanted(task, options or InputOptions(), spelt)
     added = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
     added = pa.schema(field.with_name(task.column_prefix + field.name) for field in added)
     with _reading(source):
-        found = find_files(source, output)
-    with ThreadPoolExecutor(8) as pool:
-        scans = list(pool.map(lambda file: _scan(file, wanted), found))
+        layout = find_layout(source, output, wanted.split)
+    scans = _scan_all(layout, wanted, fingerprint)
 
     files = [scanned for scanned in scans if scanned]
     if not files:
         raise UsageError(f"the input {source} has no file named as {FORMATS}")
-    others = [file.location for file, scanned in zip(found, scans, strict=True) if not scanned]
-    if others:
-        more = f" and {len(others) - 1} more" if len(others) > 1 else ""
-        _log.warning("Skipping %s%s: not %s.", others[0], more, FORMATS)
-    for note in [note for scanned in files for note in scanned.shard.notes][:5]:
-        _log.warning("%s", note)
+    if wanted.split and not (layout.is_split or all(f.shard.is_split for f in files)):
+        check_split(wanted.split, [], source)
+    notes = defaultdict(list)
+    for file, scanned in zip(layout.files, scans, strict=False):
+        for note in scanned.shard.notes if scanned else [f"Skipping {{}}: not {FORMATS}."]:
+            notes[note].append(file.location)
+    for note, (first, *others) in islice(notes.items(), _MOST_NOTES):
+        _log.warning("%s", note.format(f"{first} and {len(others)} more" if others else first))
 
     files = [scanned for scanned in files if scanned.shard.rows]
     if not files:
@@ -146,25 +178,76 @@ def scan_inputs(
         name, count = Counter(names or [""]).most_common(1)[0]
         if count > 1:
             raise UsageError(f"{where} has {count} columns named {name!r}")
-        check_columns(task, names, where)
+        check_columns(task.for_columns(names), scanned.schema, where)
         check_unused(added.names, names, where)
-    schema = unify((scanned.schema for scanned in files), exact=wanted.columns)
+    schema = unify((scanned.schema for scanned in files), exact=wanted.exact)
     return Inputs(files, pa.schema([*schema, *added, (READ_ERROR, pa.string())]))
 
 
-def _scan(file: InputFile, wanted: Wanted) -> ScannedFile | None:
+def _wanted(task: Task[Any], options: InputOptions, spelt: Collection[str]) -> Wanted:
+    def columns(names: Iterable[str]) -> list[str]:
+        return [column for name in names for column, _ in splits_of(name)]
+
+    # Gold may be named on a finished job, so it has no say in a column's type or stored name.
+    read, gold = input_columns(task), getattr(task, "gold_column", None)
+    stored = {loose(name): name for name in spelt}
+    return Wanted(
+        **{field.name: getattr(options, field.name) for field in fields(InputOptions)},
+        columns=[*spelt, *(name for name in columns(read) if loose(name) not in stored)],
+        exact=[stored.get(loose(name), name) for name in columns(set(read) - {gold})],
+        required=task.required_columns(),
+    )
+
+
+def _scan_all(layout: Layout, wanted: Wanted, fingerprint: bool) -> list[ScannedFile | None]:
+    """None for a file of no known format. It stops at the file that reaches a limit."""
+    if wanted.limit is None:
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda f: _scan(f, layout, wanted, fingerprint), layout.files))
+    scans, left = [], wanted.limit
+    for file in layout.files:
+        if scanned := _scan(file, layout, replace(wanted, limit=left), fingerprint):
+            whole, rows = scanned.shard, min(scanned.shard.rows, left)
+            size = whole.decoded_bytes * rows // max(whole.rows, 1)
+            scanned, left = (
+                replace(scanned, shard=replace(whole, rows=rows, decoded_bytes=size)),
+                left - rows,
+            )
+        scans.append(scanned)
+        if not left:
+            break
+    return scans
+
+
+def _scan(file: InputFile, layout: Layout, wanted: Wanted, fingerprint: bool) -> ScannedFile | None:
+    locations = [file.location]
     with _reading(file.location):
-        scan = scanner_for(file.location)
-        return scan and ScannedFile(file, scan(file.location, wanted), file.location.digest())
+        scan: Scan | None
+        if listed := layout.labels.get(file.location.path):
+            scan, locations = (
+                partial(scan_tar, labels=listed[0], listed=listed[1]),
+                [*locations, listed[0]],
+            )
+        elif not (scan := scanner_for(file.location)):
+            return None
+        stamps: list[tuple[Location, object]] = [(one, one.stamp()) for one in locations]
+        shard = scan(file.location, wanted)
+        digest = "+".join(location.digest() for location in locations) if fingerprint else ""
+    _check_unchanged(stamps)
+    return ScannedFile(file, shard, digest, stamps)
 
 
-def _check_unchanged(file: InputFile) -> None:
-    info = file.location.info()
-    if not info.is_file:
-        raise UsageError(f"{file.location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
-    # An object store may report one time with different precision in a listing and a look-up.
-    if info.size != file.size or (file.location.is_local and info.mtime_ns != file.modified):
-        raise UsageError(f"{file.location} changed while the job was running")
+def _check_unchanged(stamps: list[tuple[Location, object]]) -> None:
+    for location, then in stamps:
+        with _reading(location):
+            now = location.stamp()
+        if now is None:
+            raise UsageError(f"{location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
+        if now != then:
+            raise UsageError(
+                f"{location} changed while the job was running. Nothing from the new version was "
+                "stored: restore the file to resume, or pass --overwrite to start afresh"
+            )
 
 
 @contextmanager
@@ -173,5 +256,5 @@ def _reading(location: Location) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (OSError, ValueError, RecursionError, csv.Error, pa.ArrowException) as error:
+    except (OSError, ValueError, RecursionError, csv.Error, TarError, pa.ArrowException) as error:
         raise UsageError(f"cannot read {location}: {first_line(error)}") from error

@@ -3,8 +3,9 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,12 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixscore._engine.context import context_of
 from prefixscore._engine.paths import Limits, Method, Stats
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
 from prefixscore._model.options import ModelOptions, default_dtype
 from prefixscore._model.source import Source, UnreachableError, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text import rule
+from prefixscore._text.chat import Chat
 from prefixscore._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -42,6 +45,10 @@ _Kept = TypeVar("_Kept")
 class Model:
     """What a task is given. `encode` and `log_probs` are public, and the rest may change."""
 
+    job_began: datetime | None = None
+    """The time that chat templates print, so that all the parts of a job agree."""
+    _last_chat: Chat | None = None
+
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
         self.stats = Stats()
@@ -51,8 +58,6 @@ class Model:
         )
         self.running: Engine | None = None
         """The engine that was started last, if any."""
-        self.limits = Limits()
-        """Set when the weights load. Until then rows can be measured, and none is too long."""
         self.drift = 0.0
         """How far a token's log-probability may well be from float32's, measured at load."""
         self.notes: list[str] = []
@@ -65,10 +70,7 @@ class Model:
         self, rows: Iterable[tuple[str, Sequence[str]] | RowError]
     ) -> Iterator[rule.EncodedRow | RowError]:
         """Tokenise prompts with their candidates, by the scoring rule, or give an error."""
-        encoded = rule.encode_rows(self.tokenizer, each(rule.text_row, rows))
-        return each(
-            lambda row: rule.fit_model(self.tokenizer, row, self.limits, cut=False), encoded
-        )
+        return rule.encode_for_model(self.tokenizer, each(rule.text_row, rows), self.limits)
 
     def log_probs(self, rows: Sequence[rule.EncodedRow]) -> list[NDArray[np.float64] | RowError]:
         """Each row's candidates' totals, from its earliest start. One with no tokens has -inf."""
@@ -81,6 +83,19 @@ class Model:
             sound = np.isfinite(own).all()
             results.append(spread if sound else RowError(f"non-finite score: {NOT_FINITE}"))
         return results
+
+    def chat(self, template: str | None, system: str | None, options: Mapping[str, Any]) -> Chat:
+        chat = Chat(self.tokenizer.hf, template, system, dict(options), self.job_began)
+        last = self._last_chat  # it has learnt what its template takes
+        self._last_chat = chat = last if last and last == chat else chat
+        return chat
+
+    @cached_property
+    def limits(self) -> Limits:
+        """What the config says, until the weights are loaded."""
+        with suppress(UsageError):  # a task may need no more than a tokenizer
+            return Limits(context_of(self.config.get_text_config()))
+        return Limits()
 
     @property
     def method(self) -> Method:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixscore._errors import RowError
+from prefixscore._table.column_names import find_column, follow
 
 JSON_TEXT = {b"prefixscore.encoding": b"json"}
 """Field metadata of a column whose values have no single Arrow type, and are held as JSON."""
@@ -21,20 +22,32 @@ _ITEM = re.compile(r"""(?:('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(-?\d+(?:\.\d+)?
 
 
 def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
-    """The table's rows, with those of the columns `names` that it has."""
+    """The table's rows, with those of the columns, or paths into columns, `names` that it has."""
     rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
     for name in names:
-        if name in table.column_names:
-            for row, value in zip(rows, _values(table.field(name), table[name]), strict=True):
-                row[name] = value
+        if found := find_column(name, table.column_names):
+            column, steps = found
+            for row, value in zip(rows, _values(table.field(column), table[column]), strict=True):
+                value = follow(value, steps) if steps else value
+                row[name] = None if value != value else value  # NaN is how pandas says "missing"
     return rows
 
 
-def readable_rows(table: pa.Table, names: list[str]) -> Iterator[dict[str, Any] | RowError]:
-    """The same, a few at a time, with its error in place of a row that a reader has marked."""
+def readable_rows(
+    table: pa.Table, names: list[str], max_mb: float
+) -> Iterator[dict[str, Any] | RowError]:
+    """The same, a few at a time, with an error for a row that is huge or marked by its reader."""
+    columns = (find_column(name, table.column_names) for name in [*names, READ_ERROR])
+    used = list(dict.fromkeys(found[0] for found in columns if found))
     for start in range(0, len(table), _ROWS_AT_ONCE):
-        for row in read_rows(table.slice(start, _ROWS_AT_ONCE), [*names, READ_ERROR]):
-            yield RowError(row[READ_ERROR]) if row.get(READ_ERROR) else row
+        some = table.slice(start, _ROWS_AT_ONCE).select(used)
+        fits = some.nbytes <= max_mb * 2**20
+        for piece in [some] if fits else (some.slice(row, 1) for row in range(len(some))):
+            if (size := piece.nbytes / 2**20) > max_mb:
+                yield RowError(f"too large: the row has {size:.3g} MiB; --max-row-mb is {max_mb:g}")
+                continue
+            for row in read_rows(piece, [*names, READ_ERROR]):
+                yield RowError(row[READ_ERROR]) if row.get(READ_ERROR) else row
 
 
 def parse_list(text: str) -> list[Any]:

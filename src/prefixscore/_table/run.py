@@ -1,9 +1,9 @@
 """Running a task over a table, so that a bad row touches no other."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import tee
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,14 @@ from prefixscore._model import Model
 from prefixscore._table.rows import READ_ERROR, readable_rows
 from prefixscore._table.schedules import Calls, Schedule
 from prefixscore._table.schema import added_schema, check_columns, input_columns, tabulate
-from prefixscore._table.task import Row, Task
+from prefixscore._table.task import Task
 
 _TOKENS_PER_CALL = 1 << 19
-_Prepared = TypeVar("_Prepared")
 
 
 def run_table(task: Task[Any], model: Model, table: pa.Table, schedule: Schedule) -> pa.Table:
-    check_columns(task, table.column_names, "the table")
+    task = task.for_columns(table.column_names)
+    check_columns(task, table.schema, "the table")
     failures: dict[int, RowError] = {}
     results = schedule(_calls(task, model, table, failures))
 
@@ -36,20 +36,10 @@ def run_table(task: Task[Any], model: Model, table: pa.Table, schedule: Schedule
 
 
 def prepared_rows(task: Task[Any], model: Model, table: pa.Table) -> Iterator[Any]:
-    """For each row, what the task prepares of it, or its error."""
-    return past_errors(partial(task.prepare, model), readable_rows(table, input_columns(task)))
-
-
-def past_errors(
-    prepare: Callable[[Iterable[Row]], Iterable[_Prepared | RowError]],
-    rows: Iterable[Row | RowError],
-) -> Iterator[_Prepared | RowError]:
-    """`prepare` sees only the rows that could be read. The others keep their places."""
-    rows, again = tee(rows)
-    prepared, nothing = (
-        iter(prepare(row for row in again if not isinstance(row, RowError))),
-        object(),
-    )
+    """For each row, what the task prepares of it. It sees only the rows that could be read."""
+    rows, again = tee(readable_rows(table, input_columns(task), task.max_row_mb))
+    prepared = iter(task.prepare(model, (row for row in again if not isinstance(row, RowError))))
+    nothing = object()
     for row in rows:
         item: Any = row if isinstance(row, RowError) else next(prepared, nothing)
         if item is nothing:

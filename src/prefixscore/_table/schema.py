@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixscore._errors import RowError, UsageError
+from prefixscore._table.column_names import find_column
 from prefixscore._table.task import Result, Task
 
 
@@ -32,12 +33,36 @@ def tabulate(task: Task[Any], outcomes: Iterable[Result | RowError] | pa.Table) 
     return pa.Table.from_pylist([{"warnings": []} | row for row in rows], schema)
 
 
-def check_columns(task: Task[Any], names: Collection[str], where: str) -> None:
+def check_columns(task: Task[Any], schema: pa.Schema, where: str) -> None:
     for choices in task.required_columns():
-        if not any(name in names for name in choices):
-            wanted, found = " or ".join(map(repr, choices)), ", ".join(map(repr, names))
+        if not any(_leads_somewhere(name, schema) for name in choices):
+            wanted = " or ".join(map(repr, choices))
+            found = ", ".join(repr(name) for field in schema for name in _named(field, choices))
             raise UsageError(f"{where} has no column {wanted}; it has {found or 'none'}")
-    check_unused(added_schema(task).names, names, where)
+    check_unused(added_schema(task).names, schema.names, where)
+
+
+def _leads_somewhere(name: str, schema: pa.Schema) -> bool:
+    if not (found := find_column(name, schema.names)):
+        return False
+    kind = schema.field(schema.names.index(found[0])).type
+    for step in found[1]:
+        if isinstance(kind, pa.StructType):
+            if str(step) not in kind.names:
+                return False
+            kind = kind.field(str(step)).type
+        elif isinstance(step, int):
+            kind = getattr(kind, "value_type", None)
+        else:
+            break  # the types say no more
+    return True
+
+
+def _named(field: pa.Field, asked: Collection[str]) -> list[str]:
+    """A column's name or, if a path into it was asked for, those of its fields."""
+    if isinstance(field.type, pa.StructType) and any(n.startswith(field.name) for n in asked):
+        return [f"{field.name}.{name}" for name in field.type.names]
+    return [field.name]
 
 
 def check_unused(added: Collection[str], names: Collection[str], where: str) -> None:

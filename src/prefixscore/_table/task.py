@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import pyarrow as pa
 
@@ -38,6 +38,7 @@ class Task(ABC, Generic[Prepared]):
     """What a job's manifest calls it."""
 
     column_prefix: str = option("", help="Put this before the name of every added column.")
+    max_row_mb: float = option(64, minimum=0, help="A larger row fails, and is not tokenised.")
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -62,6 +63,10 @@ class Task(ABC, Generic[Prepared]):
         """Other columns that it reads where they are present."""
         return []
 
+    def for_columns(self, names: Collection[str]) -> Self:
+        """This task as it applies to an input that has these columns."""
+        return self
+
     def check(self, model: Model) -> None:
         """Raise `UsageError` if the model will not do. This comes before any weights load."""
         model.check_causal()
@@ -76,7 +81,10 @@ class Task(ABC, Generic[Prepared]):
 
     def identity(self) -> dict[str, Any]:
         """The options that decide the results, as JSON values. A resume must repeat them."""
-        return asdict(self)
+        settings = asdict(self)
+        if self.max_row_mb == Task.max_row_mb:  # as in the jobs from before this option
+            del settings["max_row_mb"]
+        return settings
 
     def tally(self, table: pa.Table) -> Counter[str]:
         """Sums over the good rows of an output table, which add up across parts."""

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from prefixscore._engine.paths import Fan, Limits
 from prefixscore._engine.ragged import NO_TOKENS, Indices, Ragged, Tokens, common_prefix
 from prefixscore._errors import RowError, each
+from prefixscore._text.doubts import Doubts
 from prefixscore._text.joins import Fork, Joins
 from prefixscore._text.tokenizer import Tokenizer
 
 NO_START = -1
 _CHARACTERS_AT_ONCE = 1 << 19
 _ROWS_AT_ONCE = 4096
+_STEM_SPELT = 64  # tokens, among which a character that a candidate completes may begin
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,8 @@ class TextRow:
     prompt: str
     candidates: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    dropped: int = 0
+    """The characters that were cut from a huge text, before it was tokenised."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,10 +37,31 @@ class EncodedRow:
     texts: Sequence[str] = ()
     """The candidates, if they were given as text."""
     warnings: tuple[str, ...] = ()
+    dropped: int = 0
+
+    @property
+    def fans(self) -> list[Fan]:
+        return [self.fan]
 
     @property
     def size(self) -> int:
         return self.fan.size
+
+    def spelt(self, tokenizer: Tokenizer, wanted: Iterable[bool]) -> Iterator[list[str]]:
+        """For each wanted branch, the texts of its candidate's own tokens."""
+        stem, has_tokens = self.fan.stem[-_STEM_SPELT:].tolist(), self.starts != NO_START
+        own = zip(np.flatnonzero(has_tokens), self.fan.branches, strict=True)
+        for index, branch in compress(own, wanted):
+            tokens, start = branch.tolist(), self.starts[index]
+            texts = tokenizer.speller.spell(tokens[start:], stem + tokens[:start])
+            afresh = self.texts and not start and stem[-1] in tokenizer.special
+            if (
+                afresh
+                and tokenizer.speller.adds_space
+                and "".join(texts) == f" {self.texts[index]}"
+            ):
+                texts[0] = texts[0][1:]
+            yield texts
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +71,20 @@ class _Branching:
     shared: Tokens
     branches: Ragged
     starts: Indices
+
+
+def encode_for_model(
+    tokenizer: Tokenizer,
+    rows: Iterable[TextRow | EncodedRow | RowError],
+    limits: Limits,
+    *,
+    cut: bool = False,
+) -> Iterator[EncodedRow | RowError]:
+    """Tokenise the rows, and refuse those that the model cannot read or `cut` their prompts."""
+    bounded = each(lambda row: bound(tokenizer, row, limits.context, cut=cut), rows)
+    return each(
+        lambda row: fit_model(tokenizer, row, limits, cut=cut), encode_rows(tokenizer, bounded)
+    )
 
 
 def encode_rows(
@@ -80,6 +120,22 @@ def join_ids(tokenizer: Tokenizer, prompt: Tokens, candidates: Sequence[Tokens])
     return EncodedRow(_opened(tokenizer, prompt, branching), branching.starts)
 
 
+def bound(
+    tokenizer: Tokenizer, row: TextRow | EncodedRow, context: int | None, *, cut: bool
+) -> TextRow | EncodedRow:
+    """Deal with a huge text before it is tokenised."""
+    if isinstance(row, EncodedRow):
+        return row
+    tokenizer.refuse_huge(max(row.candidates, key=len), context, "a candidate")
+    if not cut:
+        tokenizer.refuse_huge(row.prompt, context, "the prompt")
+    elif found := tokenizer.excess(row.prompt, context, at_end=True):
+        opener = "" if tokenizer.opener is None else tokenizer.speller.alone(tokenizer.opener)
+        kept = (opener if row.prompt.startswith(opener) else "") + row.prompt[-found[0] :]
+        return replace(row, prompt=kept, dropped=len(row.prompt) - len(kept))
+    return row
+
+
 def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: bool) -> EncodedRow:
     """Refuse a row that the model cannot read, or cut its prompt on the left, once for all."""
     stem, longest, context = row.fan.stem, row.fan.longest, limits.context
@@ -92,7 +148,8 @@ def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: boo
         if excess > len(stem) - max(kept, 1):
             raise RowError(f"{sizes}, and cutting the prompt would not be enough")
         fan = Fan(np.concatenate([stem[:kept], stem[kept + excess :]]), row.fan.branches)
-        warning = f"truncated: {excess} tokens were cut from the start of the prompt"
+        earlier = f"{row.dropped} characters and " if row.dropped else ""
+        warning = f"truncated: {earlier}{excess} tokens were cut from the start of the prompt"
         row = replace(row, fan=fan, warnings=(*row.warnings, warning))
     check_tokens(row.fan, limits)
     return row
@@ -119,7 +176,7 @@ def _encode_together(
     tokenizer: Tokenizer, joins: Joins, rows: list[TextRow | EncodedRow | RowError]
 ) -> Iterator[EncodedRow | RowError]:
     joined = iter(joins)
-    branchings: dict[Fork, _Branching] = {}
+    branchings: dict[Fork, tuple[_Branching, Doubts]] = {}
 
     def encode(row: TextRow | EncodedRow) -> EncodedRow:
         if isinstance(row, EncodedRow):
@@ -132,10 +189,15 @@ def _encode_together(
                 tokenizer.with_bos(np.append(start, rest)) for rest in (fork.alone, *fork.joined)
             )
             start, fork = NO_TOKENS, Fork(alone, Ragged.of(paths))
-        if (branching := branchings.get(fork)) is None:
-            branching = branchings[fork] = _branching(fork)
-        fan = _opened(tokenizer, start, branching)
-        return EncodedRow(fan, branching.starts, row.candidates, row.warnings)
+        if fork not in branchings:
+            branching = _branching(fork)
+            texts = list(compress(row.candidates, branching.starts != NO_START))
+            branchings[fork] = branching, Doubts(tokenizer, texts, branching.branches)
+        branching, doubts = branchings[fork]
+        fan, warnings = _opened(tokenizer, start, branching), doubts.after(row.prompt)
+        return EncodedRow(
+            fan, branching.starts, row.candidates, row.warnings + warnings, row.dropped
+        )
 
     return each(encode, rows)
 

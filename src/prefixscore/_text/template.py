@@ -12,13 +12,13 @@ _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 class Template:
     """Text with `{column}` fields. `{{` and `}}` are braces; `\\n` and `\\t` are expanded."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, *, may_be_fixed: bool = False) -> None:
         self._text = expand_escapes(text)
         pieces = list(_PIECE.finditer(self._text))
         if any(len(piece[0]) == 1 for piece in pieces):
             raise UsageError("the template has a lone brace; write {{ or }} for a brace itself")
         self.columns = list(dict.fromkeys(piece[1] for piece in pieces if piece[1]))
-        if not self.columns:
+        if not (self.columns or may_be_fixed):
             raise UsageError("the template names no column; write one in braces, such as {text}")
 
     def render(self, row: Mapping[str, object]) -> str:

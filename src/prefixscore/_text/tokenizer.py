@@ -1,14 +1,18 @@
 """A Hugging Face tokenizer, held to the scoring rule: its opening tokens once, and never EOS."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from prefixscore._engine.ragged import Tokens, common_prefix
-from prefixscore._errors import RowError, first_line
+from prefixscore._errors import RowError
 from prefixscore._text.cuts import Cuts, find_cuts
+from prefixscore._text.spelling import Speller
+
+_ALWAYS_TOKENISED, _CHARACTERS_AT_ONCE = 1 << 17, 1 << 20
 
 
 class Tokenizer:
@@ -29,29 +33,57 @@ class Tokenizer:
     def cuts(self) -> Cuts | None:
         return None if self._backend is None else find_cuts(self._backend)
 
-    def ids(self, texts: list[str]) -> list[list[int]]:
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.hf)
+
+    @cached_property
+    def special(self) -> frozenset[int]:
+        return frozenset([*self.hf.all_special_ids, *self.hf.added_tokens_decoder])
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The token for text that it cannot spell. GPT-2 names its EOS so, but spells any text."""
+        token = self.hf.unk_token_id
+        return None if token in (self.hf.bos_token_id, self.hf.eos_token_id) else token
+
+    def ids(self, texts: list[str]) -> Iterator[list[int]]:
         """Each text's tokens, with no special token added. The texts must be valid Unicode."""
-        if self._backend is None:
-            return self.hf(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        batches = np.cumsum(np.fromiter(map(len, texts), np.int64)) // _CHARACTERS_AT_ONCE
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(batches)) + 1, len(texts)]):
+            batch = texts[start:stop]
+            if self._backend is None:
+                yield from self.hf(batch, add_special_tokens=False, verbose=False)["input_ids"]
+            else:
+                encodings = self._backend.encode_batch_fast(batch, add_special_tokens=False)
+                yield from (encoding.ids for encoding in encodings)
+
+    def excess(
+        self, text: str, limit: int | None, *, at_end: bool = False
+    ) -> tuple[int, int] | None:
+        """For a huge text, a count of characters at one end, and their tokens: far over `limit`.
+
+        Tokenising megabytes takes seconds and gigabytes, and need not be done to refuse them.
+        """
+        size = max(_ALWAYS_TOKENISED, 16 * limit) if limit else len(text)
+        while limit and size < len(text):
+            [tokens] = self.encode([text[-size:] if at_end else text[:size]])
+            if len(tokens) > 2 * limit:
+                return size, len(tokens)
+            size *= 2
+        return None
+
+    def refuse_huge(self, text: str, context: int | None, what: str) -> None:
+        if found := self.excess(text, context):
+            raise RowError(
+                f"too long: {what} has {found[1]} tokens in its first {found[0]} characters, "
+                f"but the model's context is {context}"
+            )
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """The same as arrays. A text that is not valid raises `RowError`."""
         check_unicode("".join(texts))
         return [np.array(tokens, np.int32) for tokens in self.ids(list(texts))]
-
-    def decode_each(self, tokens: Sequence[int]) -> list[str]:
-        return [self.hf.decode([token], clean_up_tokenization_spaces=False) for token in tokens]
-
-    def chat_prompt(self, prompt: object) -> str:
-        """Text, or a list of messages, through the chat template, ready for the reply."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise RowError("bad prompt: expected text, or messages with a role and a content")
-        try:
-            return self.hf.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template may raise anything
-            raise RowError(f"chat template failed: {first_line(error)}") from error
 
     def with_bos(self, tokens: Tokens) -> Tokens:
         """The tokens after the opening ones, of which the text may have spelt some out."""
@@ -59,10 +91,6 @@ class Tokenizer:
         if spelt == len(self.opening):
             return tokens
         return np.concatenate([self.opening, tokens[spelt:]])
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and "role" in message and message.get("content") is not None
 
 
 def check_unicode(text: str) -> None:

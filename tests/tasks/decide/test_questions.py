@@ -24,7 +24,7 @@ MALFORMED = [
     ({"options": [{"x": 1, "y": 2}, {"y": 2, "x": 1}]}, "is used twice"),
     ({"options": {"a": "A", "b": 2}}, "the description of 'b' is a number"),
     ({"options": ["a", "\ud800"]}, "half of a surrogate pair"),
-    ({"type": "score", "levels": list("abcdefghijk")}, "2 to 10 levels, not 11"),
+    ({"type": "score", "levels": list(range(256))}, "2 to 255 levels, not 256"),
     ({"type": "score", "levels": {"a": "A", "b": "B"}}, "a score needs a list"),
     ({"type": "boolean", "criteria": {"yes": "Y"}}, "the keys 'true' and 'false'"),
     ({"type": "boolean", "criteria": {"false": "TRUE"}}, "'TRUE' is used twice"),
@@ -76,7 +76,7 @@ def test_a_malformed_request_says_why(agentjev, state, questions, complaint):
 def test_any_json_gives_a_distribution_or_a_row_error(change):
     try:
         [question] = parse_questions([spoiled({"gold": 0} | change)])
-        assert sum(question.gold_distribution()) == pytest.approx(1)
+        assert sum(question.gold_readings()["index"]) == pytest.approx(1)
     except RowError as error:
         assert str(error).startswith(("bad question: question ", "bad gold: question "))
 
@@ -93,13 +93,13 @@ def test_any_json_gives_a_distribution_or_a_row_error(change):
     ],
 )
 def test_gold_is_a_key_or_a_distribution(change, expected):
-    assert parse_questions([spoiled(change)])[0].gold_distribution() == pytest.approx(expected)
+    assert parse_questions([spoiled(change)])[0].gold_readings()["index"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("gold", [None, "c", 2, {"0": 0.5}, {"0": 2, "1": -1}, {"0": "1"}])
 def test_other_gold_is_refused(gold):
     with pytest.raises(RowError, match="bad gold: question 'spoiled'"):
-        parse_questions([spoiled({"gold": gold})])[0].gold_distribution()
+        parse_questions([spoiled({"gold": gold})])[0].gold_readings()["index"]
 
 
 def test_quality_of_a_worked_example():

@@ -79,7 +79,7 @@ def test_a_cut_response_warns_and_gets_no_eos():
         ({"input": "{x}"}, {}, "### Instruction:\nSay it\n\n### Input:\n{x}\n\n### Response:\n"),
         ({"input": " "}, {}, PROMPT),
         ({"input": None}, {}, PROMPT),
-        ({"input": "now"}, {"chat": True}, "user: Say it\n\nnow<|end|>\nassistant:"),
+        ({"input": "now"}, {"chat": True}, "user: Say it\n\nnow<|end|>\nassistant: "),
         ({"input": "now"}, {"template": r"{instruction} {input}\n"}, "Say it now\n"),
         ({"input": None}, {"template": r"{instruction}{input}\n"}, "Say it\n"),
         ({"input": "Say it"}, {"instruction_column": "input"}, PROMPT),

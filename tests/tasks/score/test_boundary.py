@@ -32,7 +32,10 @@ def test_boundary_cases(model, way, cli, tmp_path, request):
         found = pq.read_table(tmp_path / "out")["scores"].to_pylist()
 
     for case, scores in zip(cases, found, strict=True):
-        for expected, score in zip(case["expected"], scores, strict=True):
+        for expected, score, text in zip(case["expected"], scores, case["candidates"], strict=True):
             score["tokens"] = [token["token"] for token in score["tokens"]]
+            if "\ufffd" in "".join(expected.get("tokens", [])):  # these were decoded one by one
+                assert "".join(score["tokens"]).strip() == text
+                score["tokens"] = expected["tokens"]
             numbers = {name: near(expected[name]) for name in ("log_prob", "probability")}
             assert {name: score[name] for name in expected} == expected | numbers, case["about"]

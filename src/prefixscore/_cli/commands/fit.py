@@ -43,11 +43,13 @@ def fit(
     _check_free(folder, stored, overwrite=job.overwrite)
     task = replace(task, questions=read_questions(questions_file, job.encoding))
     run_batch(source, vectors, model, task, job)
+    if job.preview:
+        return
 
     from prefixscore._batch.fitting import fit_head  # imports torch
 
     print()
-    description = fit_head(stored, folder, refit=job.overwrite)
+    description = fit_head(stored, folder, task, refit=job.overwrite)
     print_lines([*_report_lines(description), ("Head", head_dir)])
 
 
@@ -75,5 +77,7 @@ def _report_lines(description: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [(f"On {head.questions:,} held-out questions", "head"), *head.lines()]
     if report["zero_shot"]:
         beside = ["zero-shot", *(text for _, text in Quality(**report["zero_shot"]).lines())]
-        rows = [(label, f"{a:<16}{b}") for (label, a), b in zip(rows, beside, strict=True)]
-    return [("States", states), ("Temperatures", temperatures), *rows]
+        width = max(len(text) for _, text in rows) + 3
+        rows = [(label, f"{a:<{width}}{b}") for (label, a), b in zip(rows, beside, strict=True)]
+    levels = [("Levels", report["levels"])] if report.get("levels") else []
+    return [("States", states), *levels, ("Temperatures", temperatures), *rows]

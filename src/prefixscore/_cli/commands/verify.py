@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -7,7 +8,7 @@ from prefixscore._cli.commands.score import CandidatesFile, completed
 from prefixscore._cli.display import method_lines, print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError
-from prefixscore._inputs.formats.text import ENCODING_HELP
+from prefixscore._inputs.options import InputOptions
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._score.task import ScoreTask
 
@@ -19,16 +20,17 @@ def register(app: typer.Typer) -> None:
 def verify(
     model: ModelOptions,
     task: ScoreTask,
+    reading: InputOptions,
     source: Annotated[
         str | None, typer.Argument(metavar="[INPUT]", help="Your rows, in place of built-in ones.")
     ] = None,
     rows: Annotated[int, typer.Option(min=1, help="How many of the first rows to use.")] = 8,
     candidates_file: CandidatesFile = None,
-    encoding: Annotated[str | None, typer.Option(help=ENCODING_HELP)] = None,
 ) -> None:
     """Compare this model's scores with one plain float32 forward for each candidate."""
-    task = completed(task, candidates_file, encoding)
-    found = verify_model(model, task, first_rows(source, task, rows, encoding) if source else None)
+    task = completed(task, candidates_file, reading.encoding)
+    reading = replace(reading, limit=reading.limit or rows)
+    found = verify_model(model, task, first_rows(source, task, reading) if source else None)
     skipped = f"; {found.skipped} bad rows left out" if found.skipped else ""
     lines = [
         *method_lines(found.method),

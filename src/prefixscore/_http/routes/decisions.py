@@ -12,7 +12,6 @@ from prefixscore._http import guards
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
 from prefixscore._http.options import Limits
-from prefixscore._http.tasks import TEXTS
 from prefixscore._scorer import Scorer
 from prefixscore.tasks._decide.questions import Answer, parse_questions, parse_state
 
@@ -37,8 +36,7 @@ async def decide(
                     count += options
                     characters += (len(state) + len(question.text) + listed) * options + described
                 guards.check_paths("questions", count, characters, limits)
-                texts = (text for q in questions for text in (q.text, *q.descriptions))
-                row = {"state": state, "questions": given_questions, TEXTS: [state, *texts]}
+                row = {"state": state, "questions": given_questions}
                 request = or_raise(*scorer.prepare(served.decider, [row]))
             jobs.append(Job(served.decider, request, request.fans))
         return jobs

@@ -24,7 +24,7 @@ class Question(TypedDict, total=False):
     instructions: Content
     criteria: dict[Literal["true", "false"], Content]
     options: dict[str, Content] | list[Content]
-    levels: list[Content]
+    levels: list[SkipValidation[str | float | dict[str, Any] | list[Any]]]
 
 
 class Asked(BaseModel):

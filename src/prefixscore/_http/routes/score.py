@@ -13,7 +13,7 @@ from prefixscore._http import guards
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
-from prefixscore._http.tasks import TEXTS, ServedScores
+from prefixscore._http.tasks import ServedScores
 from prefixscore._scorer import Scorer
 from prefixscore.tasks._score.results import CandidateScore
 
@@ -77,7 +77,6 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
                 raise HTTPException(400, f"model: {cause}; use it with POST /api/evaluate")
             task = ServedScores(token_logprobs=bool(body.include_token_logprobs), top_k=body.top_k)
             row: dict[str, Any] = {"prompt": body.prompt, "candidates": body.candidates}
-            row[TEXTS] = [body.prompt, *body.candidates]
             request = or_raise(*scorer.prepare(task, [row]))
             return [Job(ServedScores(), request, [request.row.fan])]  # the request has the options
 

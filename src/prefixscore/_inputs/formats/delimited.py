@@ -1,9 +1,10 @@
 """CSV and TSV. Every cell is text, exactly as written."""
 
 import csv
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ from prefixscore._inputs.formats.text import (
 from prefixscore._inputs.locations import Location
 from prefixscore._table.rows import READ_ERROR
 
-_LINES_SEARCHED_FOR_HEADER = 30
+_LINES_SEARCHED_FOR_HEADER, _LONGEST_HEADER = 30, 1 << 18
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -34,62 +35,99 @@ class DelimitedShard(Shard):
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         schema = self.schema.append(pa.field(READ_ERROR, pa.string()))
         for batch in batched(self.records(location), start):
-            rows = [self._row(line, cells) for line, cells in batch]
+            rows = [self._row(*record) for record in batch]
             yield pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
 
-    def records(self, location: Location) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, with the number of its first line."""
+    def records(self, location: Location) -> Iterator[tuple[int, list[str], bool]]:
+        """Each row that is not blank: its first line's number, its cells, and whether its quotes
+        pair up. A row whose quotes do not is taken to be that line alone."""
         with open_text(location, self.encoding) as text:
-            reader = _reader(
-                islice(text, self.header_lines, None),
-                delimiter=self.delimiter,
-                quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-                skipinitialspace=self.spaced,
-                strict=True,
+            lines, number = (
+                _Rereadable(islice(text, self.header_lines, None)),
+                self.header_lines + 1,
             )
-            line = self.header_lines + 1
-            try:
-                for cells in reader:
-                    if any(cell.strip() for cell in cells):
-                        yield line, cells
-                    line = self.header_lines + reader.line_num + 1
-            except csv.Error as error:
-                raise csv.Error(f"the quotes in the row at line {line} do not pair up") from error
+            while True:
+                try:
+                    for cells in self._reader(lines, quoted=self.quoted):
+                        if any(cell and not cell.isspace() for cell in cells):
+                            yield number, cells, True
+                        number += len(lines.taken)
+                        lines.taken.clear()
+                    return
+                except csv.Error:
+                    yield number, next(self._reader([lines.back_to_second()], quoted=False)), False
+                    number += 1
 
-    def _row(self, line: int, cells: list[str]) -> list[str | None]:
+    def _reader(self, lines: Iterable[str], *, quoted: bool) -> Any:
+        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        return _reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=quoting,
+            skipinitialspace=self.spaced,
+            strict=True,
+        )
+
+    def _row(self, line: int, cells: list[str], paired: bool) -> list[str | None]:
         width, error = len(self.schema), None
         if any(cells[width:]):
-            error = f"malformed row: line {line} has {len(cells)} cells, but the header has {width}"
+            first = "header" if self.header_lines else "first row"
+            error = (
+                f"malformed row: line {line} has {len(cells)} cells, but the {first} has {width}"
+            )
+        if not paired:
+            error = f"malformed row: the quotes in line {line} do not pair up"
         if any(map(is_damaged, cells)):
             error = f"malformed row: line {line} has bytes that are not text"
             cells = [cell.encode(errors="replace").decode() for cell in cells]
         return [*cells[:width], *[None] * (width - len(cells)), error]
 
 
+class _Rereadable:
+    """Lines, of which those that one record has `taken` can be given again."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._again = lines, deque[str]()
+        self.taken: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._again.popleft() if self._again else next(self._lines, ""):
+            self.taken.append(line)
+            yield line
+
+    def back_to_second(self) -> str:
+        """Gives the first."""
+        first, *others = self.taken
+        self._again.extendleft(reversed(others))
+        self.taken.clear()
+        return first
+
+
 def scan_delimited(location: Location, wanted: Wanted) -> Shard:
     encoding, guessed = encoding_of(location, wanted.encoding)
     with open_text(location, encoding) as text:
-        lines = list(islice(text, _LINES_SEARCHED_FOR_HEADER))
-    header_lines, delimiter, names = _find_header(location, lines, wanted)
-    spaced = len(names) > 1 and _is_spaced(lines[header_lines - 1 :][:2], delimiter)
-    note = f"{location} has a space after each delimiter; dropping those." if spaced else None
+        lines = [line[:_LONGEST_HEADER] for line in islice(text, _LINES_SEARCHED_FOR_HEADER)]
+    delimiters = "\t,;|" if ".tsv" in location.path.lower() else ",;\t|"
+    find = _without_header if wanted.no_header else _find_header
+    header_lines, delimiter, names = find(lines, delimiters, wanted)
+    spaced = len(names) > 1 and _is_spaced(lines[max(header_lines - 1, 0) :][:2], delimiter)
+    notes = {
+        guessed: guessed,
+        "There is a space after each delimiter in {}; dropping those.": spaced,
+        f"Skipping the lines above the header, which is line {header_lines} of {{}}.": header_lines
+        > 1,
+    }
     shard = DelimitedShard(
         rows=0,
         schema=pa.schema((name, pa.string()) for name in names),
         decoded_bytes=0,
-        notes=tuple(filter(None, [guessed, note])),
+        notes=tuple(note for note, holds in notes.items() if note and holds),
         spaced=spaced,
         encoding=encoding,
         delimiter=delimiter,
         header_lines=header_lines,
     )
-    try:
-        return _measured(shard, location)
-    except csv.Error:
-        if delimiter != "\t":
-            raise
-        note = f"{location} does not follow CSV's quoting rules; reading its quotes as text."
-        return _measured(replace(shard, quoted=False, notes=(*shard.notes, note)), location)
+    return _measured(shard, location, wanted.limit)
 
 
 def _reader(lines: Iterable[str], **dialect: Any) -> Any:
@@ -97,9 +135,14 @@ def _reader(lines: Iterable[str], **dialect: Any) -> Any:
     return csv.reader(lines, **dialect)
 
 
-def _measured(shard: DelimitedShard, location: Location) -> DelimitedShard:
+def _measured(shard: DelimitedShard, location: Location, limit: int | None) -> DelimitedShard:
     rows = size = 0
-    for _, cells in shard.records(location):
+    for _, cells, paired in islice(shard.records(location), limit):
+        if not paired and shard.delimiter == "\t":  # TSV is often written with no quoting at all
+            note = "The quotes in {} do not follow CSV's rules; reading them as text."
+            return _measured(
+                replace(shard, quoted=False, notes=(*shard.notes, note)), location, limit
+            )
         rows, size = rows + 1, size + sum(map(len, cells))
     return replace(shard, rows=rows, decoded_bytes=size)
 
@@ -109,17 +152,37 @@ def _is_spaced(lines: list[str], delimiter: str) -> bool:
     return all(cell.startswith(" ") for cells in rows for cell in cells[1:])
 
 
-def _find_header(
-    location: Location, lines: list[str], wanted: Wanted
-) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], delimiters: str, wanted: Wanted) -> tuple[int, str, list[str]]:
     """The first line that names the most required columns: its number, delimiter and names."""
     best, header = (-1, 0, 0), (0, ",", list[str]())
-    for number, line in enumerate(lines, start=1):
-        for delimiter in "\t,;|" if ".tsv" in location.path.lower() else ",;\t|":
-            cells = next(_reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = match_names([cell.strip() for cell in cells], wanted.columns)
-            found = sum(any(name in names for name in choices) for choices in wanted.required)
-            if any(names) and (rank := (found, -number, len(names))) > best:
-                best, header = rank, (number, delimiter, names)
+    for delimiter in delimiters:
+        rows = [next(_reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines]
+        rows = [[cell.strip() for cell in cells] for cells in rows]
+        widths = [max((i + 1 for i, cell in enumerate(cells) if cell), default=0) for cells in rows]
+        for index, cells in enumerate(rows):
+            rank = wanted.found_in(cells), -index, len(cells)
+            if widths[index] and _under_titles(widths, index) and rank > best:
+                best, header = rank, (index + 1, delimiter, match_names(cells, wanted.columns))
     number, delimiter, names = header
     return number, delimiter, [name or f"column_{i + 1}" for i, name in enumerate(names)]
+
+
+def _under_titles(widths: list[int], index: int) -> bool:
+    """Whether the lines above are titles and not a table: narrower, or set off by a blank line."""
+    if not any(widths[:index]):
+        return True
+    set_off = not widths[index - 1] and any(widths[index + 1 : index + 2])
+    heads_a_table = widths[index] == 1 or max(widths[index + 1 :], default=2) > 1
+    return heads_a_table and (set_off or max(widths[:index]) < widths[index])
+
+
+def _without_header(lines: list[str], delimiters: str, _: Wanted) -> tuple[int, str, list[str]]:
+    """The first delimiter that gives every line the same number of cells, and more than one."""
+
+    def widths(delimiter: str) -> list[int]:
+        return [len(cells) for cells in _reader(lines, delimiter=delimiter) if any(cells)] or [0]
+
+    even = (one for one in delimiters if min(widths(one)) == max(widths(one)) > 1)
+    several = (one for one in delimiters if min(widths(one)) > 1)
+    delimiter = next(chain(even, several, delimiters))
+    return 0, delimiter, [f"column_{number + 1}" for number in range(widths(delimiter)[0])]

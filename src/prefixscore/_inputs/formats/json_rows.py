@@ -1,21 +1,22 @@
-"""JSON Lines, and a JSON array of objects. A task sees each value as it was written.
+"""JSON Lines, and JSON documents. A task sees each value as it was written.
 
 That is why Arrow does not infer the types: it would turn 1 into 1.0 beside 2.5, give an object the
 keys of its neighbours, and refuse a column of mixed values.
 """
 
-import io
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import filterfalse, islice
 from typing import Any
 
 import pyarrow as pa
 
+from prefixscore._errors import UsageError
 from prefixscore._inputs.columns import Kind, as_field, match_names, merge, to_column
+from prefixscore._inputs.formats.json_documents import DECODER, document_rows
 from prefixscore._inputs.formats.shard import Shard, Wanted
 from prefixscore._inputs.formats.text import (
     batched,
@@ -26,7 +27,7 @@ from prefixscore._inputs.formats.text import (
 from prefixscore._inputs.locations import Location
 from prefixscore._table.rows import READ_ERROR
 
-MAX_ARRAY_CHARACTERS = 256 << 20
+MAX_DOCUMENT_CHARACTERS = 256 << 20
 _DEEPEST_TYPE = 16
 _ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
 _SCALARS: dict[object, pa.DataType] = {
@@ -43,13 +44,15 @@ _SCALARS: dict[object, pa.DataType] = {
 class JsonShard(Shard):
     keys: list[str]
     """The schema's columns, as the file spells them."""
+    wanted: Wanted
 
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         schema = self.schema.append(pa.field(READ_ERROR, pa.string()))
-        for batch in batched(_texts(location, self.encoding), start):
-            records = [_parse(place, text) for place, text in batch]
+        for batch in batched(_Texts(location, self.encoding, self.wanted), start):
+            records = [parse_record(place, text) for place, text in batch]
+            batch.clear()
             columns = [
-                to_column([record.get(key) for record in records], field)
+                to_column([record.pop(key, None) for record in records], field)
                 for key, field in zip([*self.keys, READ_ERROR], schema, strict=True)
             ]
             yield pa.Table.from_arrays(columns, schema=schema)
@@ -60,48 +63,74 @@ def scan_json(location: Location, wanted: Wanted) -> Shard:
     kinds: dict[str, Kind] = {}
     exact: dict[str, bool] = {}
     rows = size = 0
-    first_error = None
-    for place, text in _texts(location, encoding):
+    first_error, texts = None, _Texts(location, encoding, wanted)
+    for place, text in islice(texts, wanted.limit):
         rows, size = rows + 1, size + len(text)
-        record = _parse(place, text)
+        record = parse_record(place, text)
         first_error = first_error or record.get(READ_ERROR)
         record.pop(READ_ERROR, None)
         for key, value in record.items():
             if key not in kinds:
                 kinds[key] = pa.null()
-                exact[key] = match_names([key], wanted.columns)[0] in wanted.columns
+                exact[key] = match_names([key], wanted.columns)[0] in wanted.exact
             kinds[key] = merge(kinds[key], _kind(_shape(value), exact[key]), exact=exact[key])
     if first_error and not kinds:
         raise ValueError(f"expected one JSON object a line, or an array of them ({first_error})")
-    names = match_names(list(kinds), wanted.columns)
     return JsonShard(
         rows=rows,
-        schema=pa.schema(map(as_field, names, kinds.values())),
+        schema=wanted.renamed(pa.schema(map(as_field, kinds, kinds.values()))),
         decoded_bytes=size,
         notes=tuple(filter(None, [guessed])),
+        is_split=texts.is_split,
         encoding=encoding,
         keys=list(kinds),
+        wanted=wanted,
     )
 
 
-def _texts(location: Location, encoding: str) -> Iterator[tuple[str, str]]:
+@dataclass
+class _Texts:
     """Each record's place in the file, and its JSON text."""
-    with open_text(location, encoding) as text:
-        start = text.read(4096)
-        if not _ARRAY_OF_OBJECTS.match(start):
-            lines = chain(io.StringIO(start + text.readline(), newline=""), text)
-            yield from ((f"line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
+
+    location: Location
+    encoding: str
+    wanted: Wanted
+    is_split: bool = False
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        if (rows := self._document()) is not None:
+            for number, row in enumerate(rows, start=1):
+                yield f"item {number}", json.dumps(row, ensure_ascii=False)
             return
-        whole = start + text.read(MAX_ARRAY_CHARACTERS)
-    if len(whole) > MAX_ARRAY_CHARACTERS:
-        raise ValueError("a JSON array may hold 256 MiB at most; save it as JSON Lines")
-    for number, item in enumerate(json.loads(whole, strict=False), start=1):
-        yield f"item {number}", json.dumps(item, ensure_ascii=False)
+        with open_text(self.location, self.encoding) as text:
+            yield from ((f"line {n}", line) for n, line in enumerate(text, 1) if not line.isspace())
+
+    def _document(self) -> list[Any] | None:
+        """The rows, unless the file is JSON Lines."""
+        with open_text(self.location, self.encoding) as text:
+            first, second = (next(filterfalse(str.isspace, text), "") for _ in range(2))
+            is_array = _ARRAY_OF_OBJECTS.match(first[:4096] + second[:4096])
+            is_whole = first.rstrip().endswith("}")
+            if not (is_array or first.lstrip().startswith("{")) or (
+                is_whole and second and not is_array
+            ):
+                return None
+            whole = first + second + text.read(MAX_DOCUMENT_CHARACTERS)
+        may_be_lines = not is_array and (not second or second.startswith("{"))
+        try:
+            if len(whole) > MAX_DOCUMENT_CHARACTERS:
+                raise ValueError("a JSON document may hold 256 MiB at most; save it as JSON Lines")
+            rows, self.is_split = document_rows(whole, self.wanted, self.location)
+        except (ValueError, RecursionError) as error:
+            if may_be_lines and not isinstance(error, UsageError):
+                return None  # whose first line is malformed
+            raise
+        return rows
 
 
-def _parse(place: str, text: str) -> dict[str, Any]:
+def parse_record(place: str, text: str) -> dict[str, Any]:
     try:
-        record = json.loads(text, strict=False)
+        record = DECODER.decode(text)
         if not isinstance(record, dict):
             raise ValueError("it is not an object")
         if is_damaged(json.dumps(record, ensure_ascii=False) if "\\u" in text else text):

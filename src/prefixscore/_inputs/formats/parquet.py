@@ -4,8 +4,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefixscore._inputs.columns import match_names
-from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
+from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted, from_row
 from prefixscore._inputs.locations import Location
 
 
@@ -20,22 +19,18 @@ class ParquetShard(Shard):
                 if start >= rows:
                     start -= rows
                     continue
-                for batch in file.iter_batches(BATCH_ROWS, [group], use_threads=False):
-                    if start < len(batch):
-                        table = pa.Table.from_batches([batch.slice(start)])
-                        table.validate(full=True)  # a text column may hold bytes that are not
-                        yield table.rename_columns(self.schema.names)
-                    start = max(0, start - len(batch))
+                batches = file.iter_batches(BATCH_ROWS, [group], use_threads=False)
+                yield from from_row(batches, start, self.schema.names)
+                start = 0
 
 
 def scan_parquet(location: Location, wanted: Wanted) -> Shard:
     with location.fs.open_input_file(location.path) as source:
         file = pq.ParquetFile(source)
         schema, metadata = file.schema_arrow, file.metadata
-    names = match_names(schema.names, wanted.columns)
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     return ParquetShard(
         rows=metadata.num_rows,
-        schema=pa.schema(field.with_name(name) for field, name in zip(schema, names, strict=True)),
+        schema=wanted.renamed(schema),
         decoded_bytes=sum(group.total_byte_size for group in groups),
     )

@@ -1,22 +1,34 @@
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from prefixscore._inputs.columns import match_names
 from prefixscore._inputs.locations import Location
+from prefixscore._inputs.options import InputOptions
+from prefixscore._table.column_names import find_column
 
 BATCH_ROWS = 1024
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """The columns that a task reads: all of them, and those that it cannot do without."""
+@dataclass(frozen=True, kw_only=True)
+class Wanted(InputOptions):
+    """What a scan is to look for."""
 
     columns: list[str]
+    """Names to give to the columns that differ from them only in case or spacing."""
+    exact: list[str]
+    """Those whose values must reach the task just as they are written."""
     required: list[tuple[str, ...]]
-    encoding: str | None = None
-    """The text files' encoding, if the user named it."""
+
+    def found_in(self, names: Collection[str]) -> int:
+        """How many of the required values these columns hold."""
+        return sum(any(find_column(name, names) for name in choices) for choices in self.required)
+
+    def renamed(self, schema: pa.Schema) -> pa.Schema:
+        names = match_names(schema.names, self.columns)
+        return pa.schema(field.with_name(name) for field, name in zip(schema, names, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +42,19 @@ class Shard(ABC):
     encoding: str = ""
     """Of a text file."""
     notes: tuple[str, ...] = ()
-    """Guesses that the user should know of."""
+    """Guesses that the user should know of. Each has {} for the file or files."""
+    is_split: bool = False
+    """Whether its rows are one of several splits in the file."""
 
     @abstractmethod
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         """The rows from `start` on. A `READ_ERROR` column may mark those that are unreadable."""
+
+
+def from_row(batches: Iterable[pa.RecordBatch], start: int, names: list[str]) -> Iterator[pa.Table]:
+    for batch in batches:
+        if start < len(batch):
+            table = pa.Table.from_batches([batch.slice(start)])
+            table.validate(full=True)  # a text column may hold bytes that are not
+            yield table.rename_columns(names)
+        start = max(0, start - len(batch))

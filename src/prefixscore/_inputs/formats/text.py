@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import filterfalse, islice
 from typing import TextIO, TypeVar
 
@@ -14,12 +15,11 @@ from prefixscore._inputs.formats.shard import BATCH_ROWS
 from prefixscore._inputs.locations import Location, parse_location
 
 UTF_8 = "utf-8-sig"  # which reads it with or without a byte-order mark
-ENCODING_HELP = "The encoding of the text files, such as cp1251. Default: a guess for each."
 
 _log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _CODE_PAGES = ["cp1252", "cp1251", "gb18030", "cp932"]  # a tie goes to the first
-_LINES_SAMPLED = 200
+_LINES_SAMPLED, _LONGEST_SAMPLE = 200, 1 << 14
 _Item = TypeVar("_Item")
 
 
@@ -37,7 +37,8 @@ def guess_encoding(location: Location) -> str:
     with _open_bytes(location) as stream:
         unicode = codec_name(json.detect_encoding(stream.read(4)))
     with open_text(location, unicode) as text:
-        lines = list(islice(filterfalse(str.isascii, text), _LINES_SAMPLED))
+        pieces = iter(partial(text.readline, _LONGEST_SAMPLE), "")
+        lines = list(islice(filterfalse(str.isascii, pieces), _LINES_SAMPLED))
     if unicode != UTF_8 or 2 * sum(map(is_damaged, lines)) <= len(lines):
         return unicode
 
@@ -63,14 +64,12 @@ def codec_name(encoding: str) -> str:
 def encoding_of(location: Location, given: str | None) -> tuple[str, str | None]:
     """The encoding to read with, and a note if that is a guess other than UTF-8."""
     encoding = codec_name(given) if given else guess_encoding(location)
-    note = (
-        f"Reading {location} as {encoding}. If that is wrong, name the right one with --encoding."
-    )
+    note = f"Reading {{}} as {encoding}. If that is wrong, name the right one with --encoding."
     return encoding, None if given or encoding == UTF_8 else note
 
 
 def _open_bytes(location: Location) -> io.BufferedReader:
-    return io.BufferedReader(location.fs.open_input_stream(location.path), 1 << 20)
+    return io.BufferedReader(location.open(), 1 << 20)
 
 
 def is_damaged(text: str) -> bool:
@@ -96,5 +95,5 @@ def read_text(path: str, encoding: str | None) -> str:
         name = encoding.removesuffix("-sig")
         raise UsageError(f"cannot read {location}: it has bytes that are not {name} text")
     if note:
-        _log.warning("%s", note)
+        _log.warning("%s", note.format(location))
     return text

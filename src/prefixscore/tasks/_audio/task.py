@@ -16,6 +16,8 @@ from prefixscore.tasks._audio.row import OPTIONAL_FIELDS, parse_row
 from prefixscore.tasks._audio.sample import AudioSample, draw_sample
 from prefixscore.tasks._audio.settings import AudioSettings, parse_settings
 
+_LONGEST_TEXT = 40960  # tokens; only a text far past this is refused before it is tokenised
+
 
 @dataclass(frozen=True, kw_only=True)
 class AudioTask(Task[AudioSample]):
@@ -44,10 +46,12 @@ class AudioTask(Task[AudioSample]):
     def identity(self) -> dict[str, Any]:
         # One entry each, so that a refused resume names the setting that changed.
         each = {f"settings {name}": value for name, value in asdict(self._parsed).items()}
-        return {"column_prefix": self.column_prefix, "seed": self.seed, **each}
+        return {k: v for k, v in super().identity().items() if k != "settings"} | each
 
     def _draw(self, model: Model, row: Row, settings: AudioSettings) -> AudioSample:
         parsed = parse_row(row, settings)
+        for text in (parsed.text, parsed.pinyin, parsed.instruct, parsed.language):
+            model.tokenizer.refuse_huge(text or "", _LONGEST_TEXT, "a text")
         rng = parsed.generator(int(self.seed), row.get(self.column_prefix + "source_row"))
         return draw_sample(parsed, settings, _encoder(model), rng)
 

@@ -38,6 +38,10 @@ class DecideRequest:
     def size(self) -> int:
         return sum(fan.size + TOKENS_LIKE_A_STATE * len(fan.branches) for fan in self.fans)
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.warnings))
+
 
 def decide_requests(
     model: Model, requests: Sequence[DecideRequest]

@@ -1,6 +1,6 @@
 """What the model reads for a decision. The state comes first, so all its questions share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,22 +10,30 @@ from prefixscore._engine.ragged import Ragged
 from prefixscore._errors import RowError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._text import rule
+from prefixscore._text.chat import Slot
 from prefixscore._text.rule import EncodedRow
-from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks._decide.questions import Question
 
 _STATE_MARK = "[STATE]"
-_MESSAGE, _REPLY = "prefixscore-message", "prefixscore-reply"
 
 
 def zero_shot_prompts(
-    model: Model, state: str, questions: Sequence[Question], *, list_options: bool
+    model: Model,
+    state: str,
+    questions: Sequence[Question],
+    slot_after: Callable[[str], Slot] | None,
+    *,
+    list_options: bool,
 ) -> list[EncodedRow]:
-    """For each question, a prompt whose candidates' probabilities are its distribution."""
+    """For each question, a prompt whose candidates' probabilities are its distribution.
+
+    `slot_after` puts a message through the chat template, if there is one.
+    """
     context = model.limits.context
+    model.tokenizer.refuse_huge(state, context, "the state")
     if context and len(state) > context:  # refuse it before it is copied for every candidate
         _check_length(len(model.tokenizer.encode([state])[0]), context, "the state has")
-    asked = each(lambda one: _prompt_and_replies(model, state, one, list_options), questions)
+    asked = each(lambda one: _prompt_and_replies(state, one, slot_after, list_options), questions)
     requests = []
     for question, request in zip(questions, model.encode(asked), strict=True):
         with _naming(question):
@@ -36,6 +44,9 @@ def zero_shot_prompts(
 def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[Fan]:
     """For each question, its candidates' paths in the form that AgentJev's heads are trained on."""
     marked = state if state.startswith(_STATE_MARK) else f"{_STATE_MARK} {state}"
+    texts = (text for question in questions for text in (question.text, *question.descriptions))
+    for text, what in ((state, "the state"), (max(texts, key=len), "a question")):
+        model.tokenizer.refuse_huge(text, model.limits.context, what)
     [opening] = model.tokenizer.encode([marked])
     fans = []
     for question in questions:
@@ -50,7 +61,7 @@ def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[F
 
 
 def _prompt_and_replies(
-    model: Model, state: str, question: Question, list_options: bool
+    state: str, question: Question, slot_after: Callable[[str], Slot] | None, list_options: bool
 ) -> tuple[str, list[str]]:
     # One line each, so that the end of the line ends the reply: "no" can lose to "no idea".
     lines = [text.replace("\r", "\\r").replace("\n", "\\n") for text in question.descriptions]
@@ -58,29 +69,10 @@ def _prompt_and_replies(
     if list_options:
         listed = sorted(lines) if question.type == "choice" else lines
         message += "\nOptions:" + "".join(f"\n- {line}" for line in listed)
-    if not model.tokenizer.hf.chat_template:
+    if not slot_after:
         return f"{message}\nAnswer:", [f" {line}\n" for line in lines]
-    before, between, after = model.keep("chat turn", lambda: _chat_turn(model.tokenizer))
-    return before + message + between, [line + after for line in lines]
-
-
-def _chat_turn(tokenizer: Tokenizer) -> tuple[str, str, str]:
-    """The template's text before a message, between it and the reply, and ending the reply.
-
-    A finished exchange is rendered, as a generation prompt may open a block of reasoning.
-    """
-    exchange = [{"role": "user", "content": _MESSAGE}, {"role": "assistant", "content": _REPLY}]
-    try:
-        text = tokenizer.hf.apply_chat_template(exchange, tokenize=False)
-    except Exception:  # a template may raise anything
-        text = ""
-    if _REPLY not in text:
-        text = tokenizer.chat_prompt(_MESSAGE) + _REPLY
-    before, found, rest = text.partition(_MESSAGE)
-    if not found:
-        raise RowError("chat template failed: it leaves the user's message out")
-    between, _, after = rest.partition(_REPLY)
-    return before, between, after.rstrip() or "\n"
+    slot = slot_after(message)
+    return slot.prompt, [line + (slot.end.rstrip() or "\n") for line in lines]
 
 
 def _check_length(tokens: int, context: int | None, subject: str) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prefixscore._table.gold import accuracy_text
+
 _BINS = 10
 _LEAST_PROBABILITY = 1e-12  # keeps one confident miss from making the log loss infinite
 
@@ -38,9 +40,8 @@ class Quality:
         return Quality(count, *means)
 
     def lines(self) -> list[tuple[str, str]]:
-        error = math.sqrt(self.accuracy * (1 - self.accuracy) / max(self.questions - 1, 1))
         return [
-            ("Accuracy", f"{self.accuracy:.1%} ± {error:.1%}"),
+            ("Accuracy", accuracy_text(round(self.accuracy * self.questions), self.questions)),
             ("Log loss", f"{self.log_loss:.3f}"),
             ("Brier score", f"{self.brier_score:.3f}"),
             ("Calibration error", f"{self.calibration_error:.3f}"),

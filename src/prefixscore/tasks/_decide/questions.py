@@ -10,10 +10,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from prefixscore._errors import RowError, first_line
+from prefixscore._table.gold import FORMATS, readings
 
 Answer = dict[str, Any]
 
-_MOST_OPTIONS, _MOST_LEVELS = 255, 10
+_MOST_CANDIDATES = 255
 _GOLD_SUM_TOLERANCE = 0.02  # probabilities are often written to two places
 
 
@@ -25,7 +26,7 @@ class Question:
     keys: list[str]
     descriptions: list[str]
     gold: object = None
-    """As it was written; only `gold_distribution` reads it."""
+    """As it was written; only `gold_readings` reads it."""
 
     def answer(self, probabilities: Sequence[float]) -> Answer:
         distribution = dict(zip(self.keys, probabilities, strict=True))
@@ -43,7 +44,21 @@ class Question:
             "margin": probabilities[best] - probabilities[second],
         }
 
-    def gold_distribution(self) -> list[float]:
+    def gold_readings(self) -> dict[str, list[float]]:
+        """The gold's distribution under each format that fits. Only a level's depends on that."""
+        if self.type != "score":
+            return dict.fromkeys(FORMATS, self._gold_distribution(None))
+        found, failures = {}, []
+        for name in FORMATS:
+            try:
+                found[name] = self._gold_distribution(name)
+            except RowError as error:
+                failures.append(error)
+        if not found:
+            raise failures[0]
+        return found
+
+    def _gold_distribution(self, gold_format: str | None) -> list[float]:
         with _blaming("bad gold", self.id):
             if self.gold is None:
                 raise ValueError("it has no gold")
@@ -52,10 +67,17 @@ class Question:
             for key, share in [(self.gold, 1)] if given is None else given.items():
                 if not isinstance(share, Real) or not 0 <= float(share) <= 1:
                     raise ValueError(f"the probability of {key!r:.60} is {share!r:.60}, not 0 to 1")
-                shares[self._index_of(key)] += float(share)
+                indexes = self._levels(key, gold_format) if gold_format else [self._index_of(key)]
+                for index in indexes:
+                    shares[index] += float(share) / len(indexes)
             if not math.isclose(total := sum(shares), 1, abs_tol=_GOLD_SUM_TOLERANCE):
                 raise ValueError(f"its probabilities add up to {total:.3g}, not 1")
         return [share / total for share in shares]
+
+    def _levels(self, label: object, gold_format: str) -> list[int]:
+        if found := readings(label, self.descriptions).get(gold_format):
+            return found
+        raise ValueError(f"{label!r:.60} names none of its {len(self.keys)} levels")
 
     def _index_of(self, label: object) -> int:
         text = _as_key(int(label) if isinstance(label, float) and label.is_integer() else label)
@@ -127,16 +149,25 @@ def _candidates(kind: object, fields: Mapping[str, Any]) -> list[tuple[str, obje
         return [(key, given.get(key, key.upper())) for key in ("true", "false")]
     if kind not in ("choice", "score"):
         raise ValueError(f"its type is {kind!r:.60}, but must be boolean, choice or score")
-    name, most = ("options", _MOST_OPTIONS) if kind == "choice" else ("levels", _MOST_LEVELS)
+    name = "options" if kind == "choice" else "levels"
     listed = fields.get(name)
     if isinstance(listed, list | tuple):
         listed = dict(enumerate(listed))
     elif kind == "score" or not isinstance(listed, Mapping):
         wanted = "a list" if kind == "score" else "a list or an object"
         raise ValueError(f"{name!r} is {_kind(listed)}, but a {kind} needs {wanted}")
-    if not 2 <= len(listed) <= most:
-        raise ValueError(f"a {kind} needs 2 to {most} {name}, not {len(listed)}")
-    return [(_as_key(key), value) for key, value in listed.items()]
+    if not 2 <= len(listed) <= _MOST_CANDIDATES:
+        raise ValueError(f"a {kind} needs 2 to {_MOST_CANDIDATES} {name}, not {len(listed)}")
+    described = _level_text if kind == "score" else lambda value: value
+    return [(_as_key(key), described(value)) for key, value in listed.items()]
+
+
+def _level_text(level: object) -> object:
+    """A number as text. Parquet turns 1 into 1.0 beside 1.5, which must not change the prompt."""
+    level = _as_python(level)
+    if isinstance(level, bool) or not isinstance(level, int | float) or not math.isfinite(level):
+        return level
+    return str(int(level) if level == int(level) else level)
 
 
 def _render(value: object, what: str) -> str:

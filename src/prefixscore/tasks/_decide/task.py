@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,9 +15,13 @@ from prefixscore._engine.paths import joint_cost
 from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
+from prefixscore._table.chat_task import TOOLS, ChatTask
+from prefixscore._table.gold import GOLD_FORMAT_HELP, GoldFormat, accuracy_text, chosen_formats
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
-from prefixscore._table.task import Prepared, Result, Row, Task
+from prefixscore._table.task import Prepared, Result, Row
+from prefixscore._text.chat import Slot
+from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.agentjev import built_in_head, check_backbone, hidden_state_engine
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._decide.head_files import HeadFiles, read_head_folder
@@ -46,7 +51,7 @@ _ANSWER = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionsTask(Task[Prepared]):
+class QuestionsTask(ChatTask[Prepared]):
     """A task over rows of a state and its questions."""
 
     state_column: str = option("state", help="The column that holds the state.")
@@ -56,6 +61,7 @@ class QuestionsTask(Task[Prepared]):
     gold_column: str | None = option(
         None, help="The right answer to a row's one question, or a map of question id to answer."
     )
+    gold_format: GoldFormat = option("auto", help=f"For levels. {GOLD_FORMAT_HELP}")
     list_options: bool = option(
         False, help="Show the options in the zero-shot prompt. It misleads very small models."
     )
@@ -75,10 +81,29 @@ class QuestionsTask(Task[Prepared]):
         asked = self.questions_column if self.questions is None else None
         return [(name,) for name in (self.state_column, asked, self.gold_column) if name]
 
+    def optional_columns(self) -> list[str]:
+        return [TOOLS]
+
+    def check(self, model: Model) -> None:
+        check_backbone(model)
+        if flags := self._chat_flags():
+            self._check_template(model, flags[0])
+
+    def _zero_shot(
+        self, model: Model, row: Row, state: str, questions: list[Question]
+    ) -> list[EncodedRow]:
+        chat = self._chat(model)
+
+        def slot_after(message: str) -> Slot:
+            return chat.slot([{"role": "user", "content": message}], row.get(TOOLS))
+
+        chats = slot_after if self._has_template(model) else None
+        return zero_shot_prompts(model, state, questions, chats, list_options=self.list_options)
+
     def _questions_of(self, row: Row) -> list[Question]:
         return self._fixed_questions or parse_questions(row[self.questions_column])
 
-    def _labelled_questions_of(self, row: Row) -> list[Question]:
+    def labelled_questions(self, row: Row) -> list[Question]:
         questions = self._questions_of(row)
         if not self.gold_column:
             return questions
@@ -119,14 +144,15 @@ class DecideTask(QuestionsTask[DecideRequest]):
 
     def identity(self) -> dict[str, Any]:
         settings = super().identity()
-        del settings["gold_column"]  # it changes only the summary
+        del settings["gold_column"], settings["gold_format"]  # they change only the summary
         return settings | {"head": self._fitted_head.digest if self._fitted_head else None}
 
     def check(self, model: Model) -> None:
-        check_backbone(model)
+        super().check(model)
         if self._fitted_head:
             self._fitted_head.check_fitted_on(model.identity())
-        self._head_for(model)
+        if self._head_for(model) and (flags := self._chat_flags()):
+            raise UsageError(f"{flags[0]} has no effect with a head, which uses no chat template")
 
     def load(self, model: Model) -> None:
         hidden_state_engine(model)
@@ -138,14 +164,17 @@ class DecideTask(QuestionsTask[DecideRequest]):
             state, questions = parse_state(row[self.state_column]), self._questions_of(row)
             if head := self._head_for(model):
                 return DecideRequest(questions, head_fans(model, state, questions), head)
-            prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
+            prompts = self._zero_shot(model, row, state, questions)
             return DecideRequest(questions, [prompt.fan for prompt in prompts], None, prompts)
 
         return each(request, rows)
 
     def run(self, model: Model, rows: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
-        answered = decide_requests(model, rows)
-        return each(lambda answers: {"answers": list(map(_as_struct, answers))}, answered)
+        for row, answers in zip(rows, decide_requests(model, rows), strict=True):
+            if isinstance(answers, RowError):
+                yield answers
+            else:
+                yield {"answers": list(map(_as_struct, answers)), "warnings": row.warnings}
 
     def cost(self, rows: Sequence[DecideRequest]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])
@@ -155,27 +184,44 @@ class DecideTask(QuestionsTask[DecideRequest]):
         answers = self.column_prefix + "answers"
         for row in read_rows(table, [*input_columns(self), answers]):
             try:
-                questions = self._labelled_questions_of(row)
+                questions = self.labelled_questions(row)
             except RowError:
-                tally["bad gold"] += len(row[answers])
+                tally["with gold"] += len(row[answers])
                 continue
             for question, answer in zip(questions, row[answers], strict=True):
                 shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
                 predicted = [shares[key] for key in question.keys]
-                try:
-                    tally.update(judge(predicted, question.gold_distribution()))
-                except RowError:
-                    tally["bad gold"] += question.gold is not None
+                tally["with gold"] += question.gold is not None
+                with suppress(RowError):
+                    for name, gold in question.gold_readings().items():
+                        tally[name] += question.type == "score"
+                        tally.update({f"{name} {k}": v for k, v in judge(predicted, gold).items()})
         return tally
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        lines = []
-        if judged := totals["judged"]:
-            lines += [("Judged", f"{judged:,} questions with gold"), *Quality.of(totals).lines()]
-        if unusable := totals["bad gold"]:
+        name, *rivals = chosen_formats(self.gold_format, totals)
+        sums, lines = _under(name, totals), []
+        if judged := sums.get("judged", 0):
+            levels = f", reading levels as {name}" if totals[name] else ""
+            lines += [
+                ("Judged", f"{judged:,} questions with gold{levels}"),
+                *Quality.of(sums).lines(),
+            ]
+        elif self.gold_column or totals["with gold"]:
+            lines.append(("Accuracy", "no question was judged"))
+        for rival in rivals:
+            if (right := totals[f"{rival} right"]) != sums["right"]:
+                text = f"{accuracy_text(right, judged)}, reading levels as {rival}"
+                lines.insert(2, ("Or", f"{text}. Both fit, so choose with --gold-format"))
+        if unusable := totals["with gold"] - judged:
             why = "is neither a key nor a map of key to probability"
             lines.append(("Not judged", f"{unusable:,} questions whose gold {why}"))
         return lines
+
+
+def _under(gold_format: str, totals: Counter[str]) -> dict[str, int]:
+    prefix = f"{gold_format} "
+    return {key.removeprefix(prefix): n for key, n in totals.items() if key.startswith(prefix)}
 
 
 def _as_struct(answer: Answer) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from torch.utils.data import Dataset
 
 from prefixscore._errors import RowError
 from prefixscore._inputs.locations import parse_location
-from prefixscore._inputs.scan import scan_inputs
+from prefixscore._inputs.options import InputOptions
+from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model
 from prefixscore._model.tokenizers import tokenizer_only
 from prefixscore._table.run import prepared_rows
@@ -40,6 +41,8 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         append_eos: bool = False,
         strict: bool = False,
         encoding: str | None = None,
+        split: str | None = None,
+        **options: Any,
     ) -> None:
         task = InstructionSamplesTask(
             max_length=max_length,
@@ -49,12 +52,18 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
             chat=chat,
             append_eos=append_eos,
             column_prefix="__prefixscore_",  # nothing is written, so no name may be in the way
+            **options,
         )
+        reading = InputOptions(encoding=encoding, split=split)
+        inputs = scan_inputs(
+            parse_location(os.fspath(path)), task, options=reading, fingerprint=False
+        )
+        task = task.for_columns(inputs.schema.names)
         task.check(model := tokenizer_only(tokenizer))
         self._samples: list[InstructionSample] = []
         self.errors: dict[int, str] = {}
         """Why each bad row was left out, by its number among all the rows, from 0."""
-        for number, sample in enumerate(_samples(os.fspath(path), encoding, task, model)):
+        for number, sample in enumerate(_samples(inputs, task, model)):
             if isinstance(sample, RowError):
                 self.errors[number] = str(sample)
             else:
@@ -79,9 +88,7 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
 
 
 def _samples(
-    path: str, encoding: str | None, task: InstructionSamplesTask, model: Model
+    inputs: Inputs, task: InstructionSamplesTask, model: Model
 ) -> Iterator[InstructionSample | RowError]:
-    inputs = scan_inputs(parse_location(path), task, encoding=encoding)
-    for index in range(len(inputs.files)):
-        for table in inputs.stream(index):
-            yield from prepared_rows(task, model, table)
+    for table in inputs.tables():
+        yield from prepared_rows(task, model, table)

@@ -2,33 +2,49 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import tee
+from dataclasses import dataclass, replace
+from itertools import islice, tee
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.paths import Fan, joint_cost
-from prefixscore._errors import NOT_FINITE, RowError, each, or_raise
+from prefixscore._engine.ragged import Flags, Tokens
+from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.losses import report_losses, tally_losses
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
-from prefixscore._text.rule import EncodedRow
+from prefixscore.tasks._instruction.sample import Response
 from prefixscore.tasks._instruction.task import InstructionTask
 
 
 @dataclass(frozen=True, slots=True)
 class LossRequest:
-    fans: list[Fan]
+    responses: list[Response]
     """The response after its prompt and, for the IFD, by itself."""
-    warnings: tuple[str, ...]
+
+    @property
+    def fans(self) -> list[Fan]:
+        return [response.row.fan for response in self.responses]
 
     @property
     def size(self) -> int:
         return sum(fan.size for fan in self.fans)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.responses[0].row.warnings
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.fans[0].paths()[0]
+
+    @property
+    def labelled(self) -> Flags:
+        return np.pad(self.responses[0].turns >= 0, (len(self.fans[0].stem), 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,29 +60,51 @@ class LossTask(InstructionTask[LossRequest]):
         fields = {"loss": pa.float64(), "perplexity": pa.float64(), "num_tokens": pa.int32()}
         if self.ifd:
             fields |= {"unconditional_loss": pa.float64(), "ifd": pa.float64()}
+        if self.messages_column:
+            fields["turn_losses"] = pa.list_(pa.float64())
         return list(pa.schema(fields))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ifd and self.messages_column:
+            raise UsageError("--ifd is for instructions, and the input holds conversations")
 
     def check(self, model: Model) -> None:
         model.check_causal()
-        self._check_tokenizer(model.tokenizer)
+        self._check_tokenizer(model)
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[LossRequest | RowError]:
-        tokenizer, cut = model.tokenizer, self.truncate is not None
+        tokenizer, limits, cut = model.tokenizer, model.limits, self.truncate is not None
 
-        def request(forms: tuple[EncodedRow | RowError, ...]) -> LossRequest:
-            fitted = [rule.fit_model(tokenizer, or_raise(f), model.limits, cut=cut) for f in forms]
-            return LossRequest([form.fan for form in fitted], fitted[0].warnings)
+        def of_conversation(row: Row) -> Response:
+            whole = self._conversation(model, row)
+            tokenizer.refuse_huge(whole.text, limits.context, "the conversation")
+            return Response.of_conversation(tokenizer, whole, last=self.turns == "last")
 
-        streams = [
-            self._encode(tokenizer, copy, with_prompt=number == 0)
-            for number, copy in enumerate(tee(rows, 2 if self.ifd else 1))
-        ]
+        def of_instructions(
+            rows: Iterable[Row], with_prompt: bool
+        ) -> Iterator[Response | RowError]:
+            texts = each(lambda row: self._texts(model, row, with_prompt=with_prompt), rows)
+            bounded = each(lambda row: rule.bound(tokenizer, row, limits.context, cut=cut), texts)
+            return self._responses(model, rule.encode_rows(tokenizer, bounded))
+
+        def request(forms: tuple[Response | RowError, ...]) -> LossRequest:
+            return LossRequest(
+                [
+                    replace(form, row=rule.fit_model(tokenizer, form.row, limits, cut=cut))
+                    for form in map(or_raise, forms)
+                ]
+            )
+
+        if self.messages_column:
+            return each(request, zip(each(of_conversation, rows)))
+        streams = map(of_instructions, tee(rows, 2 if self.ifd else 1), (True, False))
         return each(request, zip(*streams, strict=True))
 
     def run(self, model: Model, rows: Sequence[LossRequest]) -> list[Result | RowError]:
         scores = model.engine.score([fan for row in rows for fan in row.fans])
-        losses = np.abs(scores.totals() / scores.lengths).reshape(len(rows), -1)
-        return list(map(_as_row, rows, losses.tolist()))
+        losses = iter(np.split(np.abs(scores.log_probs), scores.offsets[1:]))
+        return [_as_row(row, list(islice(losses, len(row.responses)))) for row in rows]
 
     def cost(self, rows: Sequence[LossRequest]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])
@@ -79,7 +117,9 @@ class LossTask(InstructionTask[LossRequest]):
         return report_losses(totals, "response tokens")
 
 
-def _as_row(row: LossRequest, losses: list[float]) -> Result | RowError:
+def _as_row(row: LossRequest, token_losses: list[np.ndarray]) -> Result | RowError:
+    own, turns = token_losses[0], row.responses[0].turns
+    losses = [own[turns >= 0].mean(), *map(np.mean, token_losses[1:])]
     if not np.isfinite(losses).all():
         return RowError(f"non-finite loss: {NOT_FINITE}")
     with np.errstate(over="ignore"):
@@ -87,4 +127,6 @@ def _as_row(row: LossRequest, losses: list[float]) -> Result | RowError:
     if len(losses) > 1:
         result["unconditional_loss"] = losses[1]
         result["ifd"] = losses[0] / losses[1] if losses[1] else None
-    return result | {"num_tokens": row.fans[0].branches.longest, "warnings": row.warnings}
+    each_turn = (own[turns == turn] for turn in range(turns.max() + 1))
+    result["turn_losses"] = [turn.mean() if len(turn) else None for turn in each_turn]
+    return result | {"num_tokens": (turns >= 0).sum(), "warnings": row.warnings}

@@ -1,39 +1,70 @@
-"""Which tokens are a response's. The labels and the loss both come from `encode_responses`."""
+"""Which tokens are the assistant's. The labels and the loss both come from a `Response`."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefixscore._engine.paths import Fan
-from prefixscore._engine.ragged import Ragged, Tokens
+from prefixscore._engine.ragged import Indices, Ragged, Tokens
 from prefixscore._errors import RowError
 from prefixscore._table.cells import IGNORED
-from prefixscore._text import rule
-from prefixscore._text.tokenizer import Tokenizer
+from prefixscore._text.conversation import Conversation
+from prefixscore._text.rule import EncodedRow
+from prefixscore._text.tokenizer import Tokenizer, check_unicode
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    row: EncodedRow
+    """Its one branch runs from the first labelled token to the end."""
+    turns: Indices
+    """For each token of that branch, the number of its turn, or -1 if it has no label."""
+
+    @staticmethod
+    def of_one_turn(row: EncodedRow, eos: int | None = None) -> "Response":
+        if eos is not None and (response := row.fan.branches.values)[-1] != eos:
+            row = replace(row, fan=Fan(row.fan.stem, Ragged.of([np.append(response, eos)])))
+        return Response(row, np.zeros(row.fan.branches.longest, np.int64))
+
+    @staticmethod
+    def of_conversation(tokenizer: Tokenizer, whole: Conversation, *, last: bool) -> "Response":
+        check_unicode(whole.text)
+        encoded = tokenizer.hf(
+            whole.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+        tokens = tokenizer.with_bos(np.array(encoded["input_ids"], np.int32))
+        turns = np.full(len(tokens), -1)
+        for turn, (start, end) in enumerate(list(whole.replies.values())[-1 if last else 0 :]):
+            if len(inside := np.flatnonzero((ends > start) & (starts < end))):
+                turns[len(tokens) - len(starts) :][inside[0] : inside[-1] + 1] = turn
+        if not len(labelled := np.flatnonzero(turns >= 0)):
+            raise RowError("no labels: the conversation has no reply by the assistant")
+        if not (first := labelled[0]):
+            raise RowError("no context: the assistant's reply starts the text")
+        row = EncodedRow(Fan.of_path(tokens, first), np.zeros(1, np.int64))
+        return Response(row, turns[first:])
 
 
 @dataclass(frozen=True, slots=True)
 class InstructionSample:
-    """A prompt and its response, which begins at `start`, before padding to `size` tokens."""
+    """A sample's tokens, before padding to `size`."""
 
     tokens: Tokens
-    start: int
+    labelled: NDArray[np.bool_]
     size: int
     pad_token: int
     warnings: tuple[str, ...]
 
     def padded(self) -> dict[str, NDArray[np.int64]]:
         # By position, never by id: the pad token may be the EOS that ends the response.
-        positions = np.arange(self.size)
-        real = positions < len(self.tokens)
-        ids = np.full(self.size, self.pad_token, np.int64)
-        ids[real] = self.tokens
+        padding = 0, self.size - len(self.tokens)
+        ids = np.pad(self.tokens.astype(np.int64), padding, constant_values=self.pad_token)
         return {
             "input_ids": ids,
-            "attention_mask": real.astype(np.int64),
-            "labels": np.where(real & (positions >= self.start), ids, IGNORED),
+            "attention_mask": np.pad(np.ones(len(self.tokens), np.int64), padding),
+            "labels": np.where(np.pad(self.labelled, padding), ids, IGNORED),
         }
 
 
@@ -42,28 +73,16 @@ def default_prompt(instruction: str, context: str | None) -> str:
     return f"### Instruction:\n{instruction}\n\n{middle}### Response:\n"
 
 
-def encode_responses(
-    tokenizer: Tokenizer, rows: Iterable[rule.TextRow | RowError], *, append_eos: bool
-) -> Iterator[rule.EncodedRow | RowError]:
-    """The scoring rule, with each row's response as its only candidate."""
-    eos = tokenizer.hf.eos_token_id
-    for row in rule.encode_rows(tokenizer, rows):
-        if isinstance(row, RowError):
-            empty = str(row).startswith("empty candidates")
-            yield RowError("empty response: it has no tokens") if empty else row
-        elif append_eos and (response := row.fan.branches.values)[-1] != eos:
-            yield replace(row, fan=Fan(row.fan.stem, Ragged.of([np.append(response, eos)])))
-        else:
-            yield row
-
-
-def cut_to_length(tokenizer: Tokenizer, row: rule.EncodedRow, length: int) -> InstructionSample:
+def cut_to_length(tokenizer: Tokenizer, response: Response, length: int) -> InstructionSample:
+    row = response.row
     [path], start, warnings = row.fan.paths(), len(row.fan.stem), row.warnings
     if start >= length:
         raise RowError(f"no labels: the prompt has {start} tokens, and --max-length is {length}")
-    if len(path) > length:
-        counts = f"{len(path) - length} of its {len(path) - start} tokens"
+    labelled = np.pad(response.turns >= 0, (start, 0))
+    if lost := labelled[length:].sum():
+        counts = f"{lost} of its {labelled.sum()} tokens"
+        counts += f", and {row.dropped} more characters," * bool(row.dropped)
         warnings = (*warnings, f"response cut: {counts} lie beyond --max-length {length}")
     pads = (tokenizer.hf.pad_token_id, tokenizer.hf.eos_token_id)
     pad_token = next((token for token in pads if token is not None), 0)
-    return InstructionSample(path[:length], start, length, pad_token, warnings)
+    return InstructionSample(path[:length], labelled[:length], length, pad_token, warnings)

@@ -24,4 +24,7 @@ def read_candidates(path: str, encoding: str | None) -> list[str]:
         raise UsageError(f"{path} must hold candidates as text: one a line, or a JSON list")
     if padded := [candidate for candidate in candidates if candidate != candidate.rstrip(" ")]:
         _log.warning("In %s, %r ends in a space, which is scored too.", path, padded[0])
+    if fields := [text for text in candidates if re.fullmatch(r"\s*\{[\w .\[\]-]+\}\s*", text)]:
+        advice = "To fill it from a column, use --candidate"
+        _log.warning("In %s, %r is scored as it stands. %s.", path, fields[0], advice)
     return candidates

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -42,6 +43,14 @@ class ScoreRequest:
     @property
     def size(self) -> int:
         return self.row.fan.size
+
+    @property
+    def fans(self) -> list[Fan]:
+        return [self.row.fan]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.row.warnings
 
 
 def score_type(*, tokens: bool) -> pa.StructType:
@@ -148,6 +157,17 @@ class _Ranking:
         return divisors
 
 
+def _token_texts(model: Model, requests: Sequence[ScoreRequest], listed: Flags) -> pa.Array:
+    """The text of each own token of the `listed` branches."""
+    texts, wanted = [], iter(listed)
+    for request in requests:
+        spelt = request.row.spelt(
+            model.tokenizer, list(islice(wanted, len(request.row.fan.branches)))
+        )
+        texts += [text for candidate in spelt for text in candidate]
+    return pa.array(texts, pa.string())
+
+
 def _structs(model: Model, requests: Sequence[ScoreRequest], ranking: _Ranking) -> pa.Array:
     """A struct for each candidate. Its figures are over its own tokens."""
     found, spread = ranking.found, ranking.by_candidate
@@ -168,8 +188,7 @@ def _structs(model: Model, requests: Sequence[ScoreRequest], ranking: _Ranking) 
         listed = ranking.kept & wanted[ranking.row]
         own = own[np.repeat(listed, counts)]
         ids = Ragged.joined([request.row.fan.branches for request in requests]).values[own]
-        distinct, which = np.unique(ids, return_inverse=True)
-        texts = pa.array(model.tokenizer.decode_each(distinct.tolist()), pa.string()).take(which)
+        texts = _token_texts(model, requests, listed)
         tokens = pa.StructArray.from_arrays([texts, ids, found.log_probs[own]], fields=list(_TOKEN))
         absent = pa.array(ruled_out | ~np.repeat(wanted, ranking.candidate_counts))
         fields.append(

@@ -1,6 +1,5 @@
 """The score task: how likely is each candidate after the prompt?"""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,16 +15,20 @@ from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
+from prefixscore._table.chat_task import TOOLS, ChatTask
+from prefixscore._table.gold import GOLD_FORMAT_HELP, GoldFormat, readings
 from prefixscore._table.rows import parse_list, read_rows
-from prefixscore._table.task import Row, Task
+from prefixscore._table.schema import input_columns
+from prefixscore._table.task import Row
 from prefixscore._text import rule
 from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
+from prefixscore.tasks._score.accuracy import accuracy_lines, judge
 from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_requests, score_type
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreTask(Task[ScoreRequest]):
+class ScoreTask(ChatTask[ScoreRequest]):
     """Adds `scores` and `best` to rows of a prompt and its candidates."""
 
     name = "score"
@@ -33,16 +36,21 @@ class ScoreTask(Task[ScoreRequest]):
     prompt_column: str = option("prompt", help="The column that holds the prompt.")
     candidates_column: str = option("candidates", help="The column that holds the candidates.")
     template: str | None = option(None, help=r"Build the prompt from columns: 'Q: {text}\nA:'.")
+    candidate: list[str] | None = option(
+        None, help="One candidate, as fixed text or from columns: ' {sol1}'. Repeatable."
+    )
     candidates: Sequence[str] | None = field(default=None)
     """The same candidates for every row, in place of a column."""
     candidate_prefix: str = option("", help="Text before each candidate, such as a space.")
     candidate_suffix: str = option("", help="Text after each candidate, such as an end token.")
-    chat: bool = option(False, help="Put the prompt through the model's chat template.")
+    chat: bool = option(False, help="Score each candidate as the assistant's reply to the prompt.")
+    end_turn: bool = option(False, help="End each candidate as the chat template ends a reply.")
     token_logprobs: bool = option(False, help="Also give each token's log-probability.")
     normalize: Normalize | None = option(None, help="Rank by log-probability per token or char.")
     truncate: Literal["left"] | None = option(None, help="Cut a prompt that is too long.")
     top_k: int | None = option(None, minimum=1, help="Score only the K best candidates, exactly.")
-    gold_column: str | None = option(None, help="The right candidate, by index or text.")
+    gold_column: str | None = option(None, help="The column that names the right candidate.")
+    gold_format: GoldFormat = option("auto", help=GOLD_FORMAT_HELP)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,19 +59,31 @@ class ScoreTask(Task[ScoreRequest]):
                 "--top-k cannot be used with --normalize: a normalised score can rise as tokens "
                 "are added, so no candidate could be ruled out early"
             )
-        self.required_columns()  # parses the template
+        if self.candidate and self.candidates is not None:
+            raise UsageError("give either --candidate or --candidates-file, not both")
+        if not self.chat and (flags := self._chat_flags("end_turn")):
+            raise UsageError(f"{flags[0]} needs --chat")
+        self.required_columns()  # parses the templates
 
     @cached_property
     def _template(self) -> Template | None:
         return None if self.template is None else Template(self.template)
 
+    @cached_property
+    def _candidate_templates(self) -> list[Template]:
+        return [Template(text, may_be_fixed=True) for text in self.candidate or ()]
+
     def required_columns(self) -> list[tuple[str, ...]]:
         names = list(self._template.columns) if self._template else [self.prompt_column]
-        if self.candidates is None:
+        names += [name for template in self._candidate_templates for name in template.columns]
+        if self.candidates is None and not self.candidate:
             names.append(self.candidates_column)
         if self.gold_column:
             names.append(self.gold_column)
-        return [(name,) for name in names]
+        return [(name,) for name in dict.fromkeys(names)]
+
+    def optional_columns(self) -> list[str]:
+        return [TOOLS] if self.chat else []
 
     def result_fields(self) -> list[pa.Field]:
         scores = pa.list_(score_type(tokens=self.token_logprobs))
@@ -71,33 +91,40 @@ class ScoreTask(Task[ScoreRequest]):
 
     def identity(self) -> dict[str, Any]:
         settings = super().identity()
-        del settings["gold_column"]  # it changes only the summary
+        del settings["gold_column"], settings["gold_format"]  # they change only the summary
         return settings
 
     def check(self, model: Model) -> None:
         super().check(model)
-        if not model.tokenizer.hf.chat_template and self.chat:
-            raise UsageError(f"--chat needs a chat template, and {model.options.model} has none")
+        _ = model.tokenizer
+        if self.chat:
+            self._check_template(model)
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[ScoreRequest | RowError]:
-        tokenizer, affixed = model.tokenizer, lru_cache(64)(self._all_affixed)
+        tokenizer, chat, affixed = model.tokenizer, self._chat(model), lru_cache(64)(self._affixed)
 
         def checked(row: Row) -> TextRow | EncodedRow:
-            prompt, candidates = self._cells(row)
+            prompt = self._template.render(row) if self._template else row[self.prompt_column]
             if prompt is None:
                 raise RowError("null prompt")
-            prompt, candidates = _as_python(prompt), _as_list(candidates)
+            prompt, candidates = _as_python(prompt), self._candidates_of(row)
             if self.chat:
-                prompt = tokenizer.chat_prompt(prompt)
+                slot = chat.slot(prompt, row.get(TOOLS))
+                if self.end_turn and not slot.end:
+                    raise RowError("no end of turn: the chat template writes nothing after a reply")
+                endings = affixed(_as_texts(candidates), slot.end if self.end_turn else "")
+                return TextRow(slot.prompt, endings, slot.warnings)
             if isinstance(prompt, str):
                 return TextRow(prompt, affixed(_as_texts(candidates)))
             return rule.join_ids(tokenizer, *self._token_ids(prompt, candidates))
 
         def request(row: EncodedRow) -> ScoreRequest:
-            row = rule.fit_model(tokenizer, row, model.limits, cut=self.truncate is not None)
             return ScoreRequest(row, self.token_logprobs, self.top_k, self.normalize)
 
-        return each(request, rule.encode_rows(tokenizer, each(checked, rows)))
+        cut = self.truncate is not None
+        return each(
+            request, rule.encode_for_model(tokenizer, each(checked, rows), model.limits, cut=cut)
+        )
 
     def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
         return rank_requests(model, rows)
@@ -109,43 +136,32 @@ class ScoreTask(Task[ScoreRequest]):
         tally: Counter[str] = Counter()
         if self.gold_column:
             best = self.column_prefix + "best"
-            for row in read_rows(table, [self.gold_column, self.candidates_column, best]):
-                candidates = _as_list(self._candidates_of(row))
-                gold = self._gold_index(row[self.gold_column], candidates)
-                if gold is None:
-                    tally["no gold"] += 1
-                else:
-                    tally["right" if candidates[gold] == candidates[row[best]] else "wrong"] += 1
+            for row in read_rows(table, [*input_columns(self), best]):
+                candidates, gold = self._candidates_of(row), row.get(self.gold_column)
+                affixed = self._affixed(tuple(map(str, candidates)))
+                found = readings(gold, affixed) | readings(gold, candidates)
+                tally.update(judge(found, candidates, row[best]))
         return tally
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        lines = []
-        if judged := totals["right"] + totals["wrong"]:
-            accuracy = totals["right"] / judged
-            error = math.sqrt(accuracy * (1 - accuracy) / max(judged - 1, 1))
-            counts = f"{totals['right']:,} of {judged:,}"
-            lines.append(("Accuracy", f"{accuracy:.1%} ± {error:.1%} ({counts})"))
-        if unusable := totals["no gold"]:
-            why = f"{self.gold_column!r} is neither a candidate nor an index"
-            lines.append(("Not judged", f"{unusable:,} where {why}"))
-        return lines
+        return (
+            accuracy_lines(totals, self.gold_column, self.gold_format) if self.gold_column else []
+        )
 
-    def _cells(self, row: Row) -> tuple[Any, Any]:
-        prompt = self._template.render(row) if self._template else row[self.prompt_column]
-        return prompt, self._candidates_of(row)
-
-    def _candidates_of(self, row: Row) -> Any:
+    def _candidates_of(self, row: Row) -> list[Any]:
+        if self.candidate:
+            return [template.render(row) for template in self._candidate_templates]
         if self.candidates is not None:
-            return self.candidates
+            return _as_list(self.candidates)
         cell = row[self.candidates_column]
         if isinstance(cell, str):
-            return parse_list(cell) if cell.strip() else None
-        return cell
+            cell = parse_list(cell) if cell.strip() else None
+        return _as_list(cell)
 
-    def _all_affixed(self, texts: tuple[str, ...]) -> tuple[str, ...]:
-        if not (self.candidate_prefix or self.candidate_suffix):
+    def _affixed(self, texts: tuple[str, ...], end: str = "") -> tuple[str, ...]:
+        if not (self.candidate_prefix or self.candidate_suffix or end):
             return texts
-        return tuple(f"{self.candidate_prefix}{text}{self.candidate_suffix}" for text in texts)
+        return tuple(f"{self.candidate_prefix}{text}{self.candidate_suffix}{end}" for text in texts)
 
     def _token_ids(self, prompt: Any, candidates: list[Any]) -> tuple[Tokens, list[Tokens]]:
         ids = _as_ids(
@@ -155,21 +171,6 @@ class ScoreTask(Task[ScoreRequest]):
             raise RowError("bad candidates: token ids have no characters to count or add text to")
         complaint = "bad candidates: after a prompt of token ids, each must be token ids too"
         return ids, [_as_ids(_as_python(candidate), complaint) for candidate in candidates]
-
-    def _gold_index(self, gold: object, candidates: list[Any]) -> int | None:
-        if not isinstance(gold, str):
-            is_number = isinstance(gold, int | float) and not isinstance(gold, bool)
-            return int(gold) if is_number and gold in range(len(candidates)) else None  # type: ignore[call-overload]
-        texts = tuple(map(str, candidates))
-        if gold in texts:
-            return texts.index(gold)
-        if gold in (affixed := self._all_affixed(texts)):
-            return affixed.index(gold)
-        digits = gold.strip().removesuffix(".0")
-        if digits.isdecimal() and len(digits) < 10 and int(digits) < len(texts):
-            return int(digits)
-        stripped = [text.strip() for text in texts]
-        return stripped.index(gold.strip()) if gold.strip() in stripped else None
 
 
 def _as_python(value: Any) -> Any:

@@ -4,22 +4,23 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import joint_cost
+from prefixscore._engine.paths import Fan, joint_cost
 from prefixscore._errors import NOT_FINITE, RowError, each
 from prefixscore._model import Model
 from prefixscore._table.task import Result, Row
-from prefixscore.tasks._decide.agentjev import check_backbone, hidden_state_engine
+from prefixscore.tasks._decide.agentjev import hidden_state_engine
 from prefixscore.tasks._decide.answers import (
     TOKENS_LIKE_A_STATE,
     DecideRequest,
     candidate_vectors,
     zero_shot_distributions,
 )
-from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
+from prefixscore.tasks._decide.prompts import head_fans
 from prefixscore.tasks._decide.questions import parse_state
 from prefixscore.tasks._decide.task import QuestionsTask
 
@@ -41,6 +42,10 @@ class Labelled:
     draw: float
 
     @property
+    def fans(self) -> list[Fan]:
+        return self.request.fans
+
+    @property
     def size(self) -> int:
         return self.request.size + sum(prompt.size for prompt in self.request.prompts)
 
@@ -55,8 +60,10 @@ class EncodeTask(QuestionsTask[Labelled]):
         encoded = pa.field("encoded_questions", pa.list_(pa.struct(_ENCODED)))
         return [encoded, pa.field("state_draw", pa.float64())]
 
-    def check(self, model: Model) -> None:
-        check_backbone(model)
+    def identity(self) -> dict[str, Any]:
+        settings = super().identity()
+        del settings["gold_format"]  # it changes the head, but not the vectors
+        return settings
 
     def load(self, model: Model) -> None:
         hidden_state_engine(model)
@@ -65,12 +72,13 @@ class EncodeTask(QuestionsTask[Labelled]):
         return each(lambda row: self._labelled(model, row), rows)
 
     def _labelled(self, model: Model, row: Row) -> Labelled:
-        state, questions = parse_state(row[self.state_column]), self._labelled_questions_of(row)
-        golds = [question.gold_distribution() for question in questions]
+        state, questions = parse_state(row[self.state_column]), self.labelled_questions(row)
+        # Which reading holds for levels is settled when all rows are in, as the head is fitted.
+        golds = [next(iter(question.gold_readings().values())) for question in questions]
         fans, draw = head_fans(model, state, questions), _draw(state)
         prompts = []
         if draw < REPORT_SHARE and not model.agentjev_weights:
-            prompts = zero_shot_prompts(model, state, questions, list_options=self.list_options)
+            prompts = self._zero_shot(model, row, state, questions)
         return Labelled(DecideRequest(questions, fans, prompts=prompts), golds, draw)
 
     def run(self, model: Model, rows: Sequence[Labelled]) -> list[Result | RowError]:

@@ -1,5 +1,6 @@
 """Stored vectors as training examples, split by state."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 
 from prefixscore._errors import UsageError
-from prefixscore.tasks._decide.fitting.encode import REPORT_SHARE
+from prefixscore._table.gold import chosen_formats
+from prefixscore._table.rows import read_rows
+from prefixscore._table.schema import input_columns
+from prefixscore.tasks._decide.fitting.encode import REPORT_SHARE, EncodeTask
 
 _STOPPING_SHARE = _CALIBRATION_SHARE = 0.1
 _FEWEST_STATES = 10
@@ -35,18 +39,37 @@ class Splits:
     report: list[Example]
 
 
-def read_examples(parts: Iterable[pa.Table], column_prefix: str) -> list[Example]:
-    """The questions of the rows that did not fail."""
-    examples = []
+def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> tuple[list[Example], str | None]:
+    """The questions of the rows that did not fail, and a sentence on how levels were read."""
+    found, fits = [], Counter[str]()
     for part in parts:
-        rows = part[column_prefix + "encoded_questions"]
-        for questions, draw in zip(rows, part[column_prefix + "state_draw"], strict=True):
-            for question in questions.values or ():
-                gold = torch.tensor(question["gold"].as_py(), dtype=torch.float32)
-                vectors = torch.tensor(question["vectors"].values.to_numpy()).view(len(gold), -1)
-                kind, zero_shot = question["type"].as_py(), question["zero_shot"].as_py()
-                examples.append(Example(kind, vectors, gold, zero_shot, draw.as_py()))
-    return examples
+        encoded = part[task.column_prefix + "encoded_questions"]
+        draws = part[task.column_prefix + "state_draw"].to_pylist()
+        rows = read_rows(part, input_columns(task))
+        for row, stored, draw in zip(rows, encoded, draws, strict=True):
+            questions = task.labelled_questions(row) if stored.is_valid else []
+            for question, one in zip(questions, stored.values or (), strict=True):
+                vectors = torch.tensor(one["vectors"].values.to_numpy()).view(
+                    len(question.keys), -1
+                )
+                readings = question.gold_readings()
+                fits.update(readings.keys() if question.type == "score" else ())
+                found.append((question.type, vectors, readings, one["zero_shot"].as_py(), draw))
+
+    name, *rivals = chosen_formats(task.gold_format, fits)
+    if any(r.get(name) != r.get(rival) for rival in rivals for _, _, r, _, _ in found):
+        raise UsageError(
+            f"the levels' gold fits both as {name} and as {rivals[0]}, which differ; "
+            "choose with --gold-format"
+        )
+    examples = [
+        Example(kind, vectors, torch.tensor(readings[name]), zero_shot, draw)
+        for kind, vectors, readings, zero_shot, draw in found
+        if name in readings
+    ]
+    left_out = len(found) - len(examples)
+    note = f"gold is read as {name}" + f"; {left_out:,} questions do not fit that" * bool(left_out)
+    return examples, note if fits else None
 
 
 def split_by_state(examples: list[Example]) -> Splits:

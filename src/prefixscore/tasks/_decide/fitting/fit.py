@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import safetensors.torch
 
+from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.examples import Example, read_examples, split_by_state
 from prefixscore.tasks._decide.fitting.train import fit_temperatures, train_head
 from prefixscore.tasks._decide.head_files import head_folder_files
@@ -15,10 +16,10 @@ from prefixscore.tasks._decide.quality import Quality, judge
 
 
 def fitted_files(
-    parts: Iterable[pa.Table], column_prefix: str, backbone: Mapping[str, Any], job: str
+    parts: Iterable[pa.Table], task: EncodeTask, backbone: Mapping[str, Any], job: str
 ) -> dict[str, bytes]:
     """The files of a head's folder, from the parts that the encoding job `job` stored."""
-    examples = read_examples(parts, column_prefix)
+    examples, levels = read_examples(parts, task)
     splits = split_by_state(examples)
     head = train_head(splits.training, splits.stopping)
     temperatures = fit_temperatures(head, splits.calibration)
@@ -32,6 +33,8 @@ def fitted_files(
     zero_shot = [example.zero_shot for example in held_out if example.zero_shot]
     report = {
         "job": job,
+        "gold_format": task.gold_format,
+        "levels": levels,
         "states": {name: len({e.draw for e in split}) for name, split in vars(splits).items()},
         "head": _quality(fitted, held_out),
         "zero_shot": _quality(zero_shot, held_out) if len(zero_shot) == len(held_out) else None,

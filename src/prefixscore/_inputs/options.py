@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+from prefixscore._options import check_options, option
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """How an INPUT is read."""
+
+    encoding: str | None = option(
+        None, help="The encoding of the text files, such as cp1251. Default: a guess for each."
+    )
+    split: str | None = option(None, help="The split to read, if the input has several.")
+    no_header: bool = option(False, help="CSV has no header; its columns are column_1, and so on.")
+    limit: int | None = option(None, minimum=1, help="Read only the first N rows.")
+
+    def __post_init__(self) -> None:
+        check_options(self)

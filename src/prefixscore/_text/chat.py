@@ -1,0 +1,164 @@
+"""Where the assistant's reply goes in a chat template. Every command and route renders here.
+
+A template's generation prompt may open a block of thoughts, or leave a channel unnamed. So a reply
+that holds a marker is rendered instead, and the text is cut there:
+
+    <user>Late?</turn><assistant><think></think>  MARKER  </turn>
+    the prompt                                            the end of the turn
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property, partial
+from os.path import commonprefix
+from string import ascii_letters
+from typing import Any
+
+from prefixscore._errors import RowError, first_line
+from prefixscore._text.messages import Message, parse_messages, parse_nested, text_of
+
+MARKER = "prefixscoremarker{}x"
+_REPLY = MARKER.format("reply")
+_OFF = (False, None, "", "off", "none", "false", "disabled", "no_think")
+_MOST_SHAPES_KEPT = 1024
+# transformers lets no function into a template, so this hides the one that reads the clock.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set written = namespace(text=format) %}"
+    "{% for directive, value in stopped_clock %}"
+    "{% set written.text = written.text.replace(directive, value) %}"
+    "{% endfor %}{{ written.text }}{% endmacro %}\n"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The text around the content of the assistant's reply."""
+
+    prompt: str
+    end: str
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chat:
+    hf: Any
+    """A transformers tokenizer."""
+    template: str | None = None
+    system: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    now: datetime | None = None
+    """The time for a template that prints it. By default it reads the clock."""
+    _takes_parts: dict[object, bool] = field(default_factory=dict, compare=False)
+
+    def slot(self, prompt: object, tools: object = None) -> Slot:
+        """After text or messages. If the last is the assistant's, the reply continues it."""
+        messages = self.messages(prompt)
+        begun = messages[-1]["role"] == "assistant"
+        if begun and messages[-1].get("tool_calls"):
+            raise RowError("bad prompt: the last message calls a tool, so no text can continue it")
+        reply = messages.pop() if begun else {"role": "assistant", "content": ""}
+        marked = [*messages, reply | {"content": text_of(reply) + _REPLY}]
+        render = self.renderer(marked, tools)
+        before, found, end = render(marked).rpartition(_REPLY)
+        if begun and not found:
+            raise RowError("chat template failed: it leaves the assistant's message out")
+        if not found or (self._asks_for_thinking and not begun):
+            before = render(messages, add_generation_prompt=True)
+        return Slot(before, end if found else "", self.unused(tools))
+
+    def messages(self, prompt: object) -> list[Message]:
+        first = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*first, *parse_messages(prompt)]
+
+    def renderer(self, messages: Sequence[Message], tools: object) -> Callable[..., str]:
+        """Renders messages with these roles. Raises if the template would lose one of them."""
+        tools = _parse_tools(tools)
+        return partial(self._render, tools=tools, parts=self._in_parts(messages, tools))
+
+    @cached_property
+    def end_of_earlier_turn(self) -> str:
+        """Some templates end the last reply differently, with the end of the whole text."""
+        roles = "user", "assistant", "user"
+        talk = [{"role": role, "content": MARKER.format(n)} for n, role in enumerate(roles)]
+        last, text = self.slot(talk[:1]).end, self.renderer(talk, None)(talk)
+        between = text.partition(MARKER.format(1))[2].partition(MARKER.format(2))[0]
+        added = "|".join(map(re.escape, self.hf.get_added_vocab())) or "(?!)"
+        if between.startswith(last) or not (own := re.match(rf"\s*(?:{added})\s*", between)):
+            return commonprefix([last, between])
+        return own[0]
+
+    @cached_property
+    def _directives(self) -> list[tuple[str, str]]:
+        codes = (f"%{flag}{letter}" for letter in ascii_letters for flag in ("", "-"))
+        return [(code, format(self.now, code)) for code in codes]
+
+    @property
+    def _asks_for_thinking(self) -> bool:
+        return any("think" in key and value not in _OFF for key, value in self.options.items())
+
+    def unused(self, tools: object) -> tuple[str, ...]:
+        ignored = _parse_tools(tools) and "tools" not in str(self.template or self.hf.chat_template)
+        return ("tools not used: the chat template has no place for them",) if ignored else ()
+
+    def _in_parts(self, messages: Sequence[Message], tools: object) -> bool:
+        """Whether the template is to be given lists of parts. It must show every message."""
+        given = any(isinstance(message["content"], list) for message in messages)
+        shape = given, bool(tools), *((m["role"], "tool_calls" in m) for m in messages)
+        if (parts := self._takes_parts.get(shape)) is None:
+            fault = self._fault(messages, tools, parts=given)
+            if fault and self._fault(messages, tools, parts=not given):
+                raise RowError(fault)
+            parts = given != bool(fault)
+            if len(self._takes_parts) < _MOST_SHAPES_KEPT:
+                self._takes_parts[shape] = parts
+        return parts
+
+    def _fault(self, messages: Sequence[Message], tools: object, *, parts: bool) -> str | None:
+        # Markers stand in for the texts, which a template may trim or escape.
+        marked = [m | {"content": MARKER.format(number)} for number, m in enumerate(messages)]
+        try:
+            text = self._render(marked, tools, parts=parts)
+        except RowError as error:
+            return str(error)
+        for number, message in enumerate(marked):
+            as_list = re.search(f"'text': '{message['content']}", text)
+            if as_list or (message["content"] not in text and message["role"] != "assistant"):
+                place = number - (self.system is not None)
+                which = f"message {place} ({message['role']})" if place >= 0 else "--system"
+                fate = "writes a Python list for" if as_list else "leaves out"
+                return f"message lost: the chat template {fate} {which}"
+        return None
+
+    def _render(
+        self, messages: Sequence[Message], tools: object, *, parts: bool, **options: Any
+    ) -> str:
+        shaped = [m | {"content": _as_parts(m) if parts else text_of(m)} for m in messages]
+        try:
+            template = self.hf.get_chat_template(self.template, tools)
+            if self.now and "strftime_now" in template:
+                template, options["stopped_clock"] = _STOPPED_CLOCK + template, self._directives
+            return self.hf.apply_chat_template(
+                shaped,
+                tools=tools,
+                chat_template=template,
+                tokenize=False,
+                **options,
+                **self.options,
+            )
+        except Exception as error:  # a template may raise anything
+            raise RowError(f"chat template failed: {first_line(error)}") from error
+
+
+def _as_parts(message: Message) -> list[dict[str, str]]:
+    content = message["content"]
+    return [
+        {"type": "text", "text": t} for t in ([content] if isinstance(content, str) else content)
+    ]
+
+
+def _parse_tools(cell: object) -> object:
+    if isinstance(cell, str):
+        return parse_nested(cell, "bad tools") or None if cell.strip() else None
+    return cell or None

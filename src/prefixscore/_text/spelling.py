@@ -1,0 +1,50 @@
+"""The text of each token, such that a run of them, joined, gives back what it spells."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
+
+BROKEN = "\ufffd"
+"""What a decoder writes for part of a character."""
+
+
+class Speller:
+    def __init__(self, hf: Any) -> None:
+        self._hf = hf
+        # After a word, since a decoder drops the space that opens a text.
+        self._anchor: list[int] = hf("a", add_special_tokens=False)["input_ids"]
+        self._anchor_text = self._decode([])
+        self._alone: dict[int, str] = {}
+        self.adds_space = self.alone(self._anchor[0]).startswith(" ") if self._anchor else False
+        """SentencePiece opens a text, and what follows a special token, with a space of its own."""
+
+    def alone(self, token: int) -> str:
+        if token not in self._alone:
+            self._alone[token] = self._decode([token]).removeprefix(self._anchor_text)
+        return self._alone[token]
+
+    def spell(self, tokens: Sequence[int], before: Sequence[int] = ()) -> list[str]:
+        """A character that spans tokens stands whole on the last of them."""
+        first = len(before)
+        while first and BROKEN in self.alone(before[first - 1]):
+            first -= 1
+        pending, texts = list(before[first:]), []
+        shown = self._anchor_text
+        if pending:  # they may end in the first bytes of a character that `tokens` complete
+            shown = commonprefix([self._decode(pending), self._decode([*pending, *tokens])])
+        for place, token in enumerate(tokens, start=1):
+            is_whole = BROKEN not in self.alone(token)
+            if is_whole and not pending:
+                texts.append(self.alone(token))
+                continue
+            pending.append(token)
+            text = self._decode(pending)
+            settled = text if is_whole or place == len(tokens) else text.rstrip(BROKEN)
+            texts.append(settled[len(shown) :])
+            shown = max(shown, settled, key=len)
+            if settled == text:
+                pending, shown = [], self._anchor_text
+        return texts
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._hf.decode([*self._anchor, *tokens], clean_up_tokenization_spaces=False)

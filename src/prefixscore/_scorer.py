@@ -16,6 +16,7 @@ from prefixscore._table.schedules import Overlapped, Schedule, in_turn
 from prefixscore._table.task import Prepared, Row, Task
 from prefixscore.tasks._decide.answers import decide_requests
 from prefixscore.tasks._decide.task import DecideTask
+from prefixscore.tasks._rerank.task import RerankTask
 from prefixscore.tasks._score.ranking import Normalize
 from prefixscore.tasks._score.results import Scores, score_requests
 from prefixscore.tasks._score.task import ScoreTask
@@ -80,7 +81,8 @@ class Scorer:
         has_head = head is not None or (task is None and self._model.agentjev_weights)
         if isinstance(task, DecideTask) or (has_head and task is None):
             task = self._decider
-        self._task = task or ScoreTask()
+        ranks = task is None and self._model.is_classifier
+        self._task: Task[Any] = task or (RerankTask() if ranks else ScoreTask())
         tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
         if self._decider.questions is not None:  # `decide` is given its own
             self._decider = replace(self._decider, questions=None)
@@ -127,6 +129,8 @@ class Scorer:
         candidates: Sequence[str] | Sequence[Sequence[int]],
         *,
         token_logprobs: bool = False,
+        top_logprobs: int | None = None,
+        baseline: str | None = None,
         top_k: int | None = None,
         normalize: Normalize | None = None,
         truncate: Literal["left"] | None = None,
@@ -140,6 +144,8 @@ class Scorer:
         """Score each candidate after `prompt`. A row that cannot be scored raises `RowError`."""
         task = ScoreTask(
             token_logprobs=token_logprobs,
+            top_logprobs=top_logprobs,
+            baseline=None if baseline is None else "{baseline}",
             top_k=top_k,
             normalize=normalize,
             truncate=truncate,
@@ -150,7 +156,9 @@ class Scorer:
             chat_template=chat_template,
             candidates=candidates,  # type: ignore[arg-type]
         )
-        [request] = self.prepare(task, [{"prompt": prompt, "tools": tools}])
+        if chat:
+            task.check(self._model)
+        [request] = self.prepare(task, [{"prompt": prompt, "tools": tools, "baseline": baseline}])
         return or_raise(*score_requests(self._model, [or_raise(request)]))
 
     def decide(
@@ -162,6 +170,15 @@ class Scorer:
             task, [{task.state_column: state, task.questions_column: questions}]
         )
         return or_raise(*decide_requests(self._model, [or_raise(request)]))
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
+        """Each document's relevance to `query`. The options are those of `RerankTask`."""
+        own = self._task if isinstance(self._task, RerankTask) else RerankTask()
+        (task := replace(own, **options)).check(self._model)
+        [request] = self.prepare(
+            task, [{task.query_column: query, task.documents_column: documents}]
+        )
+        return or_raise(*task.run(self._model, [or_raise(request)]))["relevance"]
 
     def __call__(self, table: pa.Table) -> pa.Table:
         """`table` with the task's columns added. A bad row gets an `error` and null results."""

@@ -47,7 +47,7 @@ def _shown(speller: Speller, row: Any) -> Iterator[Line]:
         pieces = [_marked(text) if scored else text for text, scored in texts]
         yield "  Sample", f"{_quoted(pieces)} ({len(pieces)} tokens)"
     else:
-        for fan in row.fans:
+        for fan in islice(row.fans, _CANDIDATES):
             yield from _fan(speller, fan)
 
 

@@ -14,7 +14,6 @@ from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Kern
 from prefixscore._engine.context import context_of, ropes_of
 from prefixscore._engine.head import LinearHead, read_targets
 from prefixscore._engine.ragged import Indices
-from prefixscore._engine.tiled import TiledKernel
 
 _PLACEHOLDER_KEYS = [
     f"{medium}_token_{name}" for medium in ("image", "video", "audio") for name in ("id", "index")
@@ -78,12 +77,19 @@ class Backbone:
         return output.last_hidden_state, output[self._cache_name]
 
     def read(
-        self, states: Tensor, rows: Indices, targets: Indices, kernel: type[Kernel] | None = None
+        self,
+        states: Tensor,
+        rows: Indices,
+        targets: Indices,
+        top: int,
+        kernel: type[Kernel] | None = None,
     ) -> Tensor:
         """Run the head on `states`; see `read_targets`."""
-        if self._linear_head:
-            return (kernel or TiledKernel).read(self._linear_head, states, rows, targets)
-        return read_targets(states, rows, targets, lambda piece: [self._own_logits(piece)], 128)
+        if not (head := self._linear_head):
+            return read_targets(states, rows, targets, lambda some: [self.logits(some)], 128, top)
+        if kernel and not top:
+            return kernel.read(head, states, rows, targets)
+        return read_targets(states, rows, targets, head.blocks, 1024, top)
 
     def float32_logits(self) -> AbstractContextManager[None]:
         """Within this, the model's own forward does not round its logits to half precision."""
@@ -91,7 +97,7 @@ class Backbone:
             return nullcontext()
         return _replaced(self.head, "forward", LinearHead(self.head.weight, self.head.bias).logits)
 
-    def _own_logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor) -> Tensor:
         """The model's own head code, with its scales and caps, run on given hidden states."""
         output = self._body_output_type(last_hidden_state=states[None])
         blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
@@ -129,7 +135,7 @@ class Backbone:
         head = LinearHead(self.head.weight, self.head.bias, (scale or 1) / (divisor or 1), cap)
         # States this large would run into any cap.
         states = torch.linspace(-100, 100, self.head.in_features)[None].to(self.device, self.dtype)
-        own, ours = self._own_logits(states).float(), head.logits(states)
+        own, ours = self.logits(states).float(), head.logits(states)
         same = own.shape == ours.shape and (own - ours).abs().max() <= 1e-4 * own.abs().max()
         return head if same else None
 

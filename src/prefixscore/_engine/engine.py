@@ -57,16 +57,20 @@ class Engine:
             return self.shared.budget.ceiling
         return self._plain.budget.ceiling if isinstance(self._plain, PaddedBatches) else 0
 
-    def score(self, entries: Sequence[Fan | Contest]) -> BranchScores:
+    def score(self, entries: Sequence[Fan | Contest], top: int = 0) -> BranchScores:
         """The scores of every branch's tokens. A value that is not finite is the model's own.
 
         In a contest, a branch that cannot be among the best may be left unfinished.
         """
         fans = [entry.fan if isinstance(entry, Contest) else entry for entry in entries]
-        scores, counts, shared = BranchScores.blank(fans), branch_counts(fans), self._shares(fans)
+        scores, counts, shared = (
+            BranchScores.blank(fans, top),
+            branch_counts(fans),
+            self._shares(fans),
+        )
         searched = shared & np.array([isinstance(entry, Contest) for entry in entries], bool)
         together = shared & ~searched
-        forest = scoring_forest(list(compress(fans, together))) if together.any() else None
+        forest = scoring_forest(list(compress(fans, together)), top) if together.any() else None
         path_tokens = sum(fan.path_tokens for fan in fans)
 
         def fill(chosen: Flags, found: BranchScores) -> None:
@@ -76,16 +80,16 @@ class Engine:
             self.stats.path_tokens += path_tokens
             if self.shared and searched.any():
                 contests = [e for e in compress(entries, searched) if isinstance(e, Contest)]
-                fill(searched, search(self.shared, contests))
+                fill(searched, search(self.shared, contests, top))
             if not shared.all():
-                fill(~shared, self._plain.score(list(compress(fans, ~shared))))
+                fill(~shared, self._plain.score(list(compress(fans, ~shared)), top))
             run = self.shared.start(forest) if self.shared and forest else None
             queued = run.whole() if run else None
         if run and queued:
             fill(together, run.scores(queued()))
         if (spoiled := self._spoiled(np.isfinite(scores.totals()), counts)).any():
             with self._turn():
-                fill(spoiled, self._alone.score(list(compress(fans, spoiled))))
+                fill(spoiled, self._alone.score(list(compress(fans, spoiled)), top))
         return scores
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
@@ -114,6 +118,13 @@ class Engine:
             fill(spoiled, found)
         return states
 
+    def last_logits(self, fans: Sequence[Fan], tokens: list[int]) -> np.ndarray:
+        """[paths, tokens]: the logits of those tokens after each path."""
+        backbone, states = self.backbone, self.last_hidden(fans)
+        with self._turn():
+            pieces = states.to(backbone.device, backbone.dtype).split(128)
+            return torch.cat([backbone.logits(p)[:, tokens] for p in pieces]).double().cpu().numpy()
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         with self._lock, torch.inference_mode():
@@ -131,4 +142,6 @@ class Engine:
         return spoiled
 
     def _shares(self, fans: Sequence[Fan]) -> Flags:
-        return np.array([fan.longest <= self._longest_shared for fan in fans], bool)
+        return np.array(
+            [f.longest - (not f.last_is_fed) <= self._longest_shared for f in fans], bool
+        )

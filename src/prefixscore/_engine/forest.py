@@ -27,6 +27,8 @@ class Forest:
     """Path `p` owns `reads[offsets[p]:offsets[p + 1]]`."""
     targets: Indices
     """For each read, the token that it scores. It is empty if hidden states are read."""
+    top: int = 0
+    """How many of the likeliest tokens each read also gives."""
 
     def __len__(self) -> int:
         return len(self.token)
@@ -69,11 +71,11 @@ class Forest:
         return order, offsets_of(np.bincount(self.reads, minlength=len(self)))
 
 
-def scoring_forest(fans: Sequence[Fan]) -> Forest:
+def scoring_forest(fans: Sequence[Fan], top: int = 0) -> Forest:
     """A token is scored by the node before it, so a path's last token is never fed."""
     branches = Ragged.joined([fan.branches for fan in fans])
     fed = branches.take(np.arange(len(branches)), drop=1)
-    return _build(fans, fed, branches.lengths, branches.values.astype(np.int64))
+    return _build(fans, fed, branches.lengths, branches.values.astype(np.int64), top)
 
 
 def state_forest(fans: Sequence[Fan]) -> Forest:
@@ -82,7 +84,9 @@ def state_forest(fans: Sequence[Fan]) -> Forest:
     return _build(fans, branches, np.ones_like(branches.lengths), np.empty(0, np.int64))
 
 
-def _build(fans: Sequence[Fan], branches: Ragged, read_counts: Indices, targets: Indices) -> Forest:
+def _build(
+    fans: Sequence[Fan], branches: Ragged, read_counts: Indices, targets: Indices, top: int = 0
+) -> Forest:
     """Sort the paths. Each then adds a node for every token past what the one before shares."""
     stems, owner, branches = _regrouped(fans, branches)
     order = branches.order()
@@ -124,7 +128,7 @@ def _build(fans: Sequence[Fan], branches: Ragged, read_counts: Indices, targets:
     reads[spans(offsets[order], counts)] = last_opened(
         spans(length - counts, counts), np.repeat(edges[1:], counts)
     )
-    forest = Forest(token, depth, end, parent, reads, offsets, targets)
+    forest = Forest(token, depth, end, parent, reads, offsets, targets, top)
     _ = forest.prompt_hashes, forest.reads_by_node  # now, and not while the model waits for them
     return forest
 

@@ -41,15 +41,16 @@ class LinearHead:
 
 
 def read_targets(
-    states: Tensor, rows: Indices, targets: Indices, logits: Logits, chunk: int
+    states: Tensor, rows: Indices, targets: Indices, logits: Logits, chunk: int, top: int = 0
 ) -> Tensor:
     """[len(rows), 2]: each target's log-probability after its row, and 1 where it is the top token.
 
     `rows` is sorted and indexes `states`, which go through `logits` about `chunk` at a time.
+    With `top`, there follow the log-probabilities of that many likeliest tokens, then their ids.
     """
 
     def reduce(piece: Tensor, rows: Indices, targets: Indices) -> Tensor:
-        return _reduce(logits(piece), rows, targets, piece.device)
+        return _reduce(logits(piece), rows, targets, piece.device, top)
 
     return in_chunks(states, rows, targets, reduce, chunk)
 
@@ -76,9 +77,9 @@ def combine_blocks(peaks: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 
 def _reduce(
-    blocks: Iterable[Tensor], rows: Indices, targets: Indices, device: torch.device
+    blocks: Iterable[Tensor], rows: Indices, targets: Indices, device: torch.device, top: int
 ) -> Tensor:
-    peaks, sums, first = [], [], 0
+    peaks, sums, first, likeliest = [], [], 0, []
     picked = torch.full((len(rows),), torch.nan, device=device)
     leads = torch.full((len(rows),), -1, device=device)  # the target's block, if it is top there
     for number, block in enumerate(blocks):
@@ -90,9 +91,19 @@ def _reduce(
             own = block.index_select(0, upload(searched, device))
             picked.index_copy_(0, reads, own[row, column])
             leads.index_copy_(0, reads, torch.where(own.argmax(1)[row] == column, number, -1))
+        if top:
+            values, ids = block.topk(min(top, block.shape[1]))
+            likeliest.append(torch.stack([values, (ids + first).float()]))  # exact below 2**24
         peaks.append(block.amax(1))
         sums.append(block.sub_(peaks[-1][:, None]).exp_().sum(1))
         first += block.shape[1]
     peak, best_block, log_sum = combine_blocks(torch.stack(peaks), torch.stack(sums))
     row = upload(rows, device)
-    return torch.stack([picked - peak[row] - log_sum[row], (best_block[row] == leads).float()], 1)
+    own = torch.stack([picked - peak[row] - log_sum[row], (best_block[row] == leads).float()], 1)
+    if not top:
+        return own
+    values, ids = torch.cat(likeliest, 2)
+    values, places = values.topk(top)
+    return torch.cat(
+        [own, (values - peak[:, None] - log_sum[:, None])[row], ids.gather(1, places)[row]], 1
+    )

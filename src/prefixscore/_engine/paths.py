@@ -28,6 +28,13 @@ class Fan:
 
     stem: Tokens
     branches: Ragged
+    last_is_fed: bool = True
+    """Whether a path's last token counts in its length, on which some rotary embeddings depend."""
+
+    @classmethod
+    def to_last(cls, tokens: Tokens) -> "Fan":
+        """One path, which is read only at its end. It may have just one token."""
+        return cls.of_path(tokens, max(1, len(tokens) - 1))
 
     @classmethod
     def of_path(cls, tokens: Tokens, start: int) -> "Fan":
@@ -50,6 +57,10 @@ class Fan:
     def paths(self) -> list[Tokens]:
         return [np.concatenate([self.stem, branch]) for branch in self.branches]
 
+    def fed_paths(self, context: int | None) -> list[Tokens]:
+        """As a model's own forward gets them."""
+        return [path[: len(path) - (not self.last_is_fed)][:context] for path in self.paths()]
+
     def new_stem(self, beside: Iterable["Fan"]) -> int:
         """How many of its stem's tokens are not in a forest that holds the fans `beside`."""
         shared = (common_prefix(self.stem, other.stem) for other in beside)
@@ -68,6 +79,8 @@ class Contest:
     keep: int
     margin: float = 0.0
     """A branch that comes this close to the last of those is finished too."""
+    handicaps: NDArray[np.float64] | None = None
+    """What to take from each branch's total before they are compared."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +94,22 @@ class BranchScores:
     """For each token, whether it was the model's top token."""
     finished: Flags
     """For each branch. It is false where a search ruled the branch out before its end."""
+    top: np.ndarray
+    """[tokens, 2, N]: the log-probabilities and ids of the N likeliest tokens in each place."""
 
     @staticmethod
-    def blank(fans: Sequence[Fan]) -> "BranchScores":
+    def blank(fans: Sequence[Fan], top: int = 0) -> "BranchScores":
         lengths = branch_lengths(fans)
-        return BranchScores.of(lengths, np.zeros((lengths.sum(), 2)), np.zeros(len(lengths), bool))
+        return BranchScores.of(
+            lengths, np.zeros((lengths.sum(), 2 + 2 * top)), np.zeros(len(lengths), bool)
+        )
 
     @staticmethod
     def of(lengths: Indices, values: np.ndarray, finished: Flags | None = None) -> "BranchScores":
         """`values` has a row for each token, as the output head gives it."""
         finished = np.ones(len(lengths), bool) if finished is None else finished
-        return BranchScores(lengths, values[:, 0].astype(np.float64), values[:, 1] > 0, finished)
+        log_probs, top = values[:, 0].astype(np.float64), np.stack(np.hsplit(values[:, 2:], 2), 1)
+        return BranchScores(lengths, log_probs, values[:, 1] > 0, finished, top)
 
     @cached_property
     def offsets(self) -> Indices:
@@ -104,7 +122,7 @@ class BranchScores:
     def fill(self, branches: Indices, found: "BranchScores") -> None:
         tokens = spans(self.offsets[branches], found.lengths)
         self.log_probs[tokens], self.greedy[tokens] = found.log_probs, found.greedy
-        self.finished[branches] = found.finished
+        self.finished[branches], self.top[tokens] = found.finished, found.top
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,12 @@ class OneByOne:
     backbone: Backbone
     stats: Stats
 
-    def score(self, fans: Sequence[Fan]) -> BranchScores:
-        results = [self._score(path, len(fan.stem)) for fan in fans for path in fan.paths()]
+    def score(self, fans: Sequence[Fan], top: int = 0) -> BranchScores:
+        results = [
+            self._score(fed, len(fan.stem), branch.astype(np.int64), top)
+            for fan in fans
+            for fed, branch in zip(fan.fed_paths(self.backbone.context), fan.branches, strict=True)
+        ]
         return BranchScores.of(branch_lengths(fans), torch.cat(results).cpu().numpy())
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
@@ -34,16 +38,13 @@ class OneByOne:
         outputs = (self._forward(self.backbone.body, [path]) for path in paths)
         return torch.stack([out.last_hidden_state[0, -1].float().cpu().clone() for out in outputs])
 
-    def _score(self, path: Tokens, start: int) -> Tensor:
-        model, targets = self.backbone.model, path[start:].astype(np.int64)
-        # The last token is fed too, if it fits: some rotary embeddings depend on the whole length.
-        fed = path[: self.backbone.context]
-        tail = len(fed) - start + 1
+    def _score(self, fed: Tokens, start: int, targets: Indices, top: int) -> Tensor:
+        model, tail = self.backbone.model, len(fed) - start + 1
         trims = "logits_to_keep" in inspect.signature(model.forward).parameters
         with self.backbone.float32_logits():
             output = self._forward(model, [fed], **({"logits_to_keep": tail} if trims else {}))
         logits = output.logits[0, -tail:][: len(targets)]
-        return read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256)
+        return read_targets(logits, np.arange(len(targets)), targets, lambda rows: [rows], 256, top)
 
     def _forward(self, module: Any, paths: list[Tokens], **options: int) -> Any:
         ids = upload(padded(paths).astype(np.int64), self.backbone.device)
@@ -66,7 +67,7 @@ class PaddedBatches(OneByOne):
     longest: int
     """A longer path runs alone, because the model's results depend on the batch's length."""
 
-    def score(self, fans: Sequence[Fan]) -> BranchScores:
+    def score(self, fans: Sequence[Fan], top: int = 0) -> BranchScores:
         paths, lengths = [path for fan in fans for path in fan.paths()], branch_lengths(fans)
 
         def read(batch: Indices, hidden: Tensor) -> Sequence[Tensor]:
@@ -74,9 +75,13 @@ class PaddedBatches(OneByOne):
             places = spans(np.arange(len(batch)) * hidden.shape[1] + ends - counts - 1, counts)
             targets = np.concatenate([paths[i][-lengths[i] :] for i in batch], dtype=np.int64)
             states = hidden.flatten(0, 1)[upload(places, hidden.device)]
-            return self.backbone.read(states, np.arange(len(places)), targets).split(list(counts))
+            return self.backbone.read(states, np.arange(len(places)), targets, top).split(
+                list(counts)
+            )
 
-        values = self._in_batches([path[: self.backbone.context] for path in paths], read)
+        values = self._in_batches(
+            [path for fan in fans for path in fan.fed_paths(self.backbone.context)], read
+        )
         return BranchScores.of(lengths, torch.cat(values).cpu().numpy())
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:

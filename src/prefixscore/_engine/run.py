@@ -92,7 +92,7 @@ class Run(ABC):
         """A value for each of `reads`, whose hidden states are `states[rows]`."""
         if not len(self.forest.targets):
             return states[upload(rows, states.device)]
-        return backbone.read(states, rows, self.forest.targets[reads], kernel)
+        return backbone.read(states, rows, self.forest.targets[reads], self.forest.top, kernel)
 
     def _store(self, reads: Indices, values: Tensor) -> None:
         if not len(self._values):

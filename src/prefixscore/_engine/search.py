@@ -13,13 +13,13 @@ from prefixscore._engine.run import Sharing
 _ROOM_FOR_BRANCHES = 3  # stems get a third of what a search may hold
 
 
-def search(mode: Sharing, contests: Sequence[Contest]) -> BranchScores:
+def search(mode: Sharing, contests: Sequence[Contest], top: int) -> BranchScores:
     """Scores for the contests' branches. One is left unfinished once it provably cannot win."""
     fans = [contest.fan for contest in contests]
-    scores, counts = BranchScores.blank(fans), branch_counts(fans)
+    scores, counts = BranchScores.blank(fans, top), branch_counts(fans)
     firsts = offsets_of(counts)
     for group in _groups(mode, fans):
-        found = _search_together(mode, [contests[index] for index in group])
+        found = _search_together(mode, [contests[index] for index in group], top)
         scores.fill(spans(firsts[group], counts[group]), found)
     return scores
 
@@ -38,14 +38,17 @@ def _groups(mode: Sharing, fans: Sequence[Fan]) -> Iterator[list[int]]:
         yield group
 
 
-def _search_together(mode: Sharing, contests: Sequence[Contest]) -> BranchScores:
+def _search_together(mode: Sharing, contests: Sequence[Contest], top: int) -> BranchScores:
     fans = [contest.fan for contest in contests]
-    run = mode.start(scoring_forest(fans))
+    run = mode.start(scoring_forest(fans, top))
     forest, nodes = run.forest, np.arange(len(run.forest))
     firsts, lasts = forest.offsets[:-1], forest.offsets[1:] - 1
     owner = np.repeat(np.arange(len(fans)), branch_counts(fans))
     keep = np.array([contest.keep for contest in contests])
     margin = np.array([contest.margin for contest in contests])
+    handicaps = np.concatenate(
+        [np.zeros(len(c.fan.branches)) if c.handicaps is None else c.handicaps for c in contests]
+    )
 
     wanted, open_ends = forest.reads[firsts], forest.reads[lasts]
     for round_number in count():
@@ -54,7 +57,7 @@ def _search_together(mode: Sharing, contests: Sequence[Contest]) -> BranchScores
             new, open_ends = nodes[forest.seen_by(nodes, np.unique(open_ends))], NO_INDICES
         run.compute(new, np.unique(open_ends))
         scores = run.scores(run.values()())
-        totals = scores.totals()
+        totals = scores.totals() - handicaps
         sound = np.isfinite(totals)  # any other total bounds nothing; the engine deals with it
         bar = _nth_best(totals, owner, scores.finished & sound, keep) - margin
         alive = ~scores.finished & sound & (totals >= bar[owner])

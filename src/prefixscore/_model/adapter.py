@@ -21,7 +21,10 @@ def merge_adapter(module: Any, adapter: Source) -> Any:
     config = peft.PeftConfig.from_pretrained(adapter.name, revision=adapter.commit)
     if config.is_prompt_learning:
         raise ValueError(f"{config.peft_type.value} adds virtual tokens, which cannot be merged")
-    _grow_vocabulary(module, peft.load_peft_weights(adapter.name, "cpu", revision=adapter.commit))
+    weights = peft.load_peft_weights(adapter.name, "cpu", revision=adapter.commit)
+    if config.task_type == "SEQ_CLS" and not any(".score." in name for name in weights):
+        raise ValueError("it has no weights for the classification head")
+    _grow_vocabulary(module, weights)
     with warnings.catch_warnings(action="ignore"):  # what they warn of is checked here
         try:
             adapted = peft.PeftModel.from_pretrained(module, adapter.name, revision=adapter.commit)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixscore._engine.context import context_of
-from prefixscore._engine.paths import Limits, Method, Stats
+from prefixscore._engine.paths import Fan, Limits, Method, Stats
+from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
+from prefixscore._model.classifier import Classifier, check_classifier, has_classification_head
 from prefixscore._model.options import ModelOptions, default_dtype
 from prefixscore._model.source import Source, UnreachableError, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
@@ -179,6 +181,34 @@ class Model:
         """The engine, over this model as a causal language model."""
         return self.start_engine(self._load_causal())
 
+    @cached_property
+    def is_classifier(self) -> bool:
+        """Whether it ends in a classification head. If so, but that cannot be run, this raises."""
+        try:
+            config = self.config
+        except UsageError:
+            return False  # `check_causal` can say more
+        with self.loading("config"):
+            if found := has_classification_head(config, self.adapter):
+                check_classifier(config, self.options.model, adapted=bool(self.adapter))
+        return found
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        from transformers import AutoModelForSequenceClassification as Auto
+
+        # An adapter brings the head that its base model lacks.
+        module = self._load_with(partial(Auto.from_pretrained, num_labels=1), may_lack="score.")
+        engine = self.start_engine(module.base_model)
+        with self.loading("classification head"):
+            return Classifier.of(module.to(self.device), engine)
+
+    def classified(self, paths: Sequence[Tokens]) -> list[Fan]:
+        """The paths as the classification head reads them: up to the last token that is no pad."""
+        pad = getattr(self.config.get_text_config(), "pad_token_id", None)
+        ends = (np.flatnonzero(path != pad).max(initial=0) + 1 for path in paths)
+        return [Fan.to_last(path[:end]) for path, end in zip(paths, ends, strict=True)]
+
     def start_engine(self, module: Any) -> "Engine":
         """An engine over a transformers model that the caller has loaded in `self.dtype`."""
         import torch
@@ -237,7 +267,12 @@ class Model:
         )
         if other or not any(causal_loaders(config)) or getattr(config, "is_encoder_decoder", False):
             kind = ", ".join(names) or config.model_type
-            raise UsageError(f"{self.options.model} is a {kind}, not a causal language model")
+            advice = "; a head of one label suits pairs and rerank" * ("SequenceClass" in kind)
+            raise UsageError(
+                f"{self.options.model} is a {kind}, not a causal language model{advice}"
+            )
+        if has_classification_head(config, self.adapter):
+            raise UsageError("the adapter has a classification head; use it with pairs or rerank")
 
     def loading(self, part: str) -> AbstractContextManager[None]:
         """Turn whatever a loader raises into one plain message."""
@@ -287,19 +322,24 @@ class Model:
                 return module
         raise UsageError(failures[0])
 
-    def _load_with(self, loader: Callable[..., Any]) -> Any:
+    def _load_with(self, loader: Callable[..., Any], may_lack: str | None = None) -> Any:
         from prefixscore._model.adapter import merge_adapter
         from prefixscore._model.weights import load_weights
 
         options = {"dtype": self.dtype, "attn_implementation": self.exact_attention}
         with self.loading("weights"):
             module, unused = load_weights(
-                loader, self.source.name, self.config, **options, **self._hub_options
+                loader,
+                self.source.name,
+                self.config,
+                may_lack if self.adapter else None,
+                **options,
+                **self._hub_options,
             )
         if self.adapter:
             with self.loading(f"adapter {self.adapter.name}"):
                 module = merge_adapter(module, self.adapter)
-        self.note_unused(unused)
+        self.note_unused([name for name in unused if not (may_lack and "lm_head" in name)])
         return module
 
 

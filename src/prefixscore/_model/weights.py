@@ -31,7 +31,7 @@ def causal_loaders(config: Any) -> Iterator[Callable[..., Any]]:
 
 
 def load_weights(
-    loader: Callable[..., Any], name: str, config: Any, **options: Any
+    loader: Callable[..., Any], name: str, config: Any, may_lack: str | None, **options: Any
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the checkpoint's weights that it has no place for."""
     settings = getattr(config, "quantization_config", None)
@@ -51,15 +51,15 @@ def load_weights(
         if report["missing_keys"]:
             raise
         unused = []
-    if missing := report["missing_keys"]:
+    if missing := [k for k in report["missing_keys"] if not (may_lack and k.startswith(may_lack))]:
         raise WrongWeightsError(
             f"{len(missing)} of a {type(module).__name__}'s weights are not in the checkpoint "
             f"({some(missing)}), so it cannot be scored with"
         )
     if module.config.model_type != config.model_type:  # only its language model was loaded
         unused = [key for key in unused if key.startswith(_TEXT_WEIGHTS)]
-    if module.get_output_embeddings() is None:  # a wrapper that only holds a whole language model
-        module = getattr(module, "language_model", module)
+    if module.get_output_embeddings() is None and not hasattr(module, "score"):
+        module = getattr(module, "language_model", module)  # a wrapper that only holds one
     return module, unused
 
 

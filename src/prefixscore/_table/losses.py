@@ -18,12 +18,15 @@ def tally_losses(losses: Iterable[float], weights: Iterable[int]) -> Counter[str
     return tally
 
 
+def mean_loss(totals: Counter[str]) -> float:
+    return totals["loss"] / totals["weight"] / _UNITS_PER_NAT
+
+
 def report_losses(totals: Counter[str], unit: str) -> list[tuple[str, str]]:
     """The summary's lines. `unit` is what the weights count."""
     if not totals["weight"]:
         return []
-    mean = totals["loss"] / totals["weight"] / _UNITS_PER_NAT
-    lines = [("Mean loss", f"{mean:.4f} over {totals['weight']:,} {unit}")]
+    lines = [("Mean loss", f"{mean_loss(totals):.4f} over {totals['weight']:,} {unit}")]
     counts = [totals[_bin_name(index)] for index in range(len(_EDGES))]
     filled = [index for index, count in enumerate(counts) if count]
     for index in range(filled[0], filled[-1] + 1):

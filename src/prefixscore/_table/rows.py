@@ -50,14 +50,14 @@ def readable_rows(
                 yield RowError(row[READ_ERROR]) if row.get(READ_ERROR) else row
 
 
-def parse_list(text: str) -> list[Any]:
+def parse_list(text: str, what: str = "candidates") -> list[Any]:
     """A list written in a cell as JSON, or as Python or NumPy print one. Numbers stay text."""
     try:
         value = json.loads(text, parse_int=str, parse_float=str, strict=False)
     except (ValueError, RecursionError):
         value = _parse_printed_list(text.strip())
     if not isinstance(value, list):
-        raise RowError(f'bad candidates: expected a list such as ["a", "b"], not {text[:60]!r}')
+        raise RowError(f'bad {what}: expected a list such as ["a", "b"], not {text[:60]!r}')
     return value
 
 

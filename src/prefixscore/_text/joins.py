@@ -86,6 +86,14 @@ class Joins:
         return [*pieces, last[:cut]] if cut else pieces, last[cut:]
 
 
+def whole_tokens(tokenizer: Tokenizer, text: str) -> Tokens:
+    """A text of any length. It is tokenised in pieces, which takes far less memory."""
+    joins = Joins(tokenizer)
+    joins.add(text, ("",))
+    [(start, fork)] = joins
+    return np.append(start, fork.alone)
+
+
 def _fork(forking: _Forking, tokens: dict[str, bytes]) -> tuple[bytes, Fork]:
     """The tail's tokens, if no ending changes them, and the fork after those."""
     settled, alone = b"", tokens[forking.tail]

@@ -38,6 +38,8 @@ class EncodedRow:
     """The candidates, if they were given as text."""
     warnings: tuple[str, ...] = ()
     dropped: int = 0
+    borrowed_opener: bool = False
+    """Whether the stem is only a BOS or EOS, put there because nothing else comes first."""
 
     @property
     def fans(self) -> list[Fan]:
@@ -195,8 +197,9 @@ def _encode_together(
             branchings[fork] = branching, Doubts(tokenizer, texts, branching.branches)
         branching, doubts = branchings[fork]
         fan, warnings = _opened(tokenizer, start, branching), doubts.after(row.prompt)
+        borrowed = not (len(start) or len(branching.shared))
         return EncodedRow(
-            fan, branching.starts, row.candidates, row.warnings + warnings, row.dropped
+            fan, branching.starts, row.candidates, row.warnings + warnings, row.dropped, borrowed
         )
 
     return each(encode, rows)

@@ -25,6 +25,8 @@ class Tokenizer:
         first = next((i for i in range(len(marked)) if marked[i : i + len(bare)] == bare), 0)
         self.opening: Tokens = np.array(marked[:first], np.int32)
         """The tokens that this tokenizer puts before all text: none, BOS, or for some two."""
+        self.closing: Tokens = np.array(marked[first + len(bare) :], np.int32)
+        """Those that it puts after all text. Only a classification head reads them."""
         openers = (*marked[:first], hf.bos_token_id, hf.eos_token_id)
         self.opener: int | None = next((token for token in openers if token is not None), None)
         """What goes before a first token that must be scored."""
@@ -84,6 +86,12 @@ class Tokenizer:
         """The same as arrays. A text that is not valid raises `RowError`."""
         check_unicode("".join(texts))
         return [np.array(tokens, np.int32) for tokens in self.ids(list(texts))]
+
+    def without_last(self, text: str, tokens: int) -> str:
+        """The text, short of about that many tokens, and at least of one character."""
+        found = self.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts = [0, *(start for start, _ in found["offset_mapping"])][-tokens:]
+        return text[: min(starts[0], len(text) - 1)]
 
     def with_bos(self, tokens: Tokens) -> Tokens:
         """The tokens after the opening ones, of which the text may have spelt some out."""

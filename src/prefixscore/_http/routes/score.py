@@ -104,4 +104,7 @@ def _candidate(score: CandidateScore, body: ScoreBody) -> Any:
         del fields["length_normalized_log_prob"]
     if not body.include_token_logprobs:
         del fields["tokens"]
+    del fields["baseline_log_prob"]
+    for token in fields.get("tokens") or ():
+        del token["top_logprobs"]
     return fields

@@ -13,6 +13,7 @@ from prefixscore._engine.ragged import Flags, Indices, Ragged, offsets_of, spans
 from prefixscore._errors import NOT_FINITE
 from prefixscore._model import Model
 from prefixscore._text.rule import NO_START, EncodedRow
+from prefixscore.tasks._score.baseline import Baselines
 
 Normalize = Literal["token", "char"]
 
@@ -21,7 +22,7 @@ _STARTS_DIFFER = (
     "starts differ: a token spans the end of the prompt, so probability and best "
     "compare totals from the earliest start"
 )
-_TOKEN = pa.struct({"token": pa.string(), "token_id": pa.int32(), "log_prob": pa.float64()})
+_TOKEN = {"token": pa.string(), "token_id": pa.int32(), "log_prob": pa.float64()}
 _SCORE = {
     "log_prob": pa.float64(),
     "length_normalized_log_prob": pa.float64(),
@@ -39,6 +40,9 @@ class ScoreRequest:
     token_logprobs: bool = False
     top_k: int | None = None
     normalize: Normalize | None = None
+    top_logprobs: int = 0
+    baseline: Fan | None = None
+    """The same candidates after another prompt."""
 
     @property
     def size(self) -> int:
@@ -46,23 +50,27 @@ class ScoreRequest:
 
     @property
     def fans(self) -> list[Fan]:
-        return [self.row.fan]
+        return [self.row.fan, self.baseline] if self.baseline else [self.row.fan]
 
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.row.warnings
 
 
-def score_type(*, tokens: bool) -> pa.StructType:
-    return pa.struct(_SCORE | ({"tokens": pa.list_(_TOKEN)} if tokens else {}))
+def score_type(*, tokens: bool, top: bool, baseline: bool) -> pa.StructType:
+    fields = _SCORE | ({"baseline_log_prob": pa.float64()} if baseline else {})
+    token = _TOKEN | ({"top_logprobs": pa.list_(pa.struct(_TOKEN))} if top else {})
+    return pa.struct(fields | ({"tokens": pa.list_(pa.struct(token))} if tokens else {}))
 
 
 def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
     """Score the requests together. Gives each one's `scores`, `best`, `warnings` and `error`."""
     engine, drift = model.engine, model.drift
-    found = engine.score([_entry(request, drift) for request in requests])
+    baselines = _baselines(model, requests)
+    entries = [_entry(*both, drift) for both in zip(requests, baselines, strict=True)]
+    found = engine.score(entries, max(request.top_logprobs for request in requests))
     with np.errstate(all="ignore"):  # a row with a non-finite total gets an error
-        ranking = _Ranking(requests, found)
+        ranking = _Ranking(requests, found, baselines)
         structs = _structs(model, requests, ranking)
     failed = ranking.failed
     scores = pa.ListArray.from_arrays(
@@ -90,17 +98,28 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
     )
 
 
-def _entry(request: ScoreRequest, drift: float) -> Fan | Contest:
+def _baselines(model: Model, requests: Sequence[ScoreRequest]) -> list[np.ndarray | None]:
+    fans = [request.baseline for request in requests if request.baseline]
+    found = iter(model.keep(Baselines, Baselines).totals(model, fans) if fans else [])
+    return [next(found) if request.baseline else None for request in requests]
+
+
+def _entry(request: ScoreRequest, baseline: np.ndarray | None, drift: float) -> Fan | Contest:
     fan = request.row.fan
     if not request.top_k or request.top_k >= len(fan.branches):
         return fan
-    return Contest(fan, request.top_k, drift * (2 * fan.branches.longest) ** 0.5)
+    return Contest(fan, request.top_k, drift * (2 * fan.branches.longest) ** 0.5, baseline)
 
 
 class _Ranking:
     """Unless named otherwise, an array has a value for each branch of all the requests."""
 
-    def __init__(self, requests: Sequence[ScoreRequest], found: BranchScores) -> None:
+    def __init__(
+        self,
+        requests: Sequence[ScoreRequest],
+        found: BranchScores,
+        baselines: Sequence[np.ndarray | None],
+    ) -> None:
         self.found, rows = found, [request.row for request in requests]
         self.candidate_counts = np.array([len(row.starts) for row in rows])
         starts = np.concatenate([row.starts for row in rows])
@@ -112,7 +131,11 @@ class _Ranking:
         self.row = np.repeat(np.arange(len(rows)), self._counts)
 
         self._divisors = self._divisors_of(requests)
-        totals = found.totals() / self._divisors
+        self.baselines = np.zeros(len(self.row))
+        for first, baseline in zip(self._firsts, baselines, strict=True):
+            if baseline is not None:
+                self.baselines[first : first + len(baseline)] = baseline
+        totals = (found.totals() - self.baselines) / self._divisors
         self.failed = ~np.logical_and.reduceat(np.isfinite(totals), self._firsts)
         """For each request."""
         self._totals = np.where(found.finished, totals, -np.inf)
@@ -183,15 +206,30 @@ def _structs(model: Model, requests: Sequence[ScoreRequest], ranking: _Ranking) 
         pa.array(spread(ranking.probability), mask=ruled_out),
         pa.array(spread(np.logical_and.reduceat(found.greedy[own], firsts)), mask=unscored),
     ]
+    if baseline := any(request.baseline for request in requests):
+        lacks = np.repeat([not request.baseline for request in requests], ranking.candidate_counts)
+        fields.append(pa.array(spread(ranking.baselines), mask=lacks | ~ranking.has_tokens))
     wanted = np.array([request.token_logprobs for request in requests])
     if wanted.any():
         listed = ranking.kept & wanted[ranking.row]
         own = own[np.repeat(listed, counts)]
         ids = Ragged.joined([request.row.fan.branches for request in requests]).values[own]
-        texts = _token_texts(model, requests, listed)
-        tokens = pa.StructArray.from_arrays([texts, ids, found.log_probs[own]], fields=list(_TOKEN))
+        columns = [_token_texts(model, requests, listed), ids, found.log_probs[own]]
+        if found.top.size:
+            asked = np.array([request.top_logprobs for request in requests])[ranking.row]
+            columns.append(_likeliest(model, found.top[own], np.repeat(asked, counts * listed)))
+        tokens = pa.StructArray.from_arrays(columns, [*_TOKEN, "top_logprobs"][: len(columns)])
         absent = pa.array(ruled_out | ~np.repeat(wanted, ranking.candidate_counts))
-        fields.append(
-            pa.ListArray.from_arrays(offsets_of(spread(counts * listed)), tokens, mask=absent)
-        )
-    return pa.StructArray.from_arrays(fields, fields=list(score_type(tokens=bool(wanted.any()))))
+        offsets = offsets_of(spread(counts * listed))
+        fields.append(pa.ListArray.from_arrays(offsets, tokens, mask=absent))
+    kind = score_type(tokens=bool(wanted.any()), top=bool(found.top.size), baseline=baseline)
+    return pa.StructArray.from_arrays(fields, fields=list(kind))
+
+
+def _likeliest(model: Model, top: np.ndarray, counts: Indices) -> pa.Array:
+    """For each token, the first `counts` of the likeliest in its place; null where that is 0."""
+    log_probs, ids = top.transpose(1, 0, 2)[:, np.arange(top.shape[2]) < counts[:, None]]
+    distinct, which = np.unique(ids.astype(np.int32), return_inverse=True)
+    texts = pa.array(map(model.tokenizer.speller.alone, distinct.tolist()), pa.string())
+    tokens = pa.StructArray.from_arrays([texts.take(which), distinct[which], log_probs], [*_TOKEN])
+    return pa.ListArray.from_arrays(offsets_of(counts), tokens, mask=pa.array(counts == 0))

@@ -14,6 +14,8 @@ class TokenScore:
     token: str
     token_id: int
     log_prob: float
+    top_logprobs: "list[TokenScore] | None" = None
+    """On request, the model's likeliest tokens in this place, best first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class CandidateScore:
     probability: float | None
     is_greedy: bool | None
     tokens: list[TokenScore] | None = None
+    baseline_log_prob: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,5 +64,13 @@ def score_requests(model: Model, requests: Sequence[ScoreRequest]) -> list[Score
 
 
 def _candidate(tokens: list[dict[str, Any]] | None = None, **figures: Any) -> CandidateScore:
-    listed = None if tokens is None else [TokenScore(**token) for token in tokens]
-    return CandidateScore(**figures, tokens=listed)
+    return CandidateScore(**figures, tokens=_tokens(tokens))
+
+
+def _tokens(listed: list[dict[str, Any]] | None) -> list[TokenScore] | None:
+    if listed is None:
+        return None
+    return [
+        TokenScore(t["token"], t["token_id"], t["log_prob"], _tokens(t.get("top_logprobs")))
+        for t in listed
+    ]

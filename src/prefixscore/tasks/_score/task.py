@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from itertools import tee
 from numbers import Integral
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from prefixscore._engine.paths import joint_cost
 from prefixscore._engine.ragged import Tokens
-from prefixscore._errors import RowError, UsageError, each
+from prefixscore._errors import RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.chat_task import TOOLS, ChatTask
@@ -46,6 +47,12 @@ class ScoreTask(ChatTask[ScoreRequest]):
     chat: bool = option(False, help="Score each candidate as the assistant's reply to the prompt.")
     end_turn: bool = option(False, help="End each candidate as the chat template ends a reply.")
     token_logprobs: bool = option(False, help="Also give each token's log-probability.")
+    top_logprobs: int | None = option(
+        None, minimum=0, help="Also give the model's N likeliest tokens at each scored token."
+    )
+    baseline: str | None = option(
+        None, help="A second template. Each candidate's total after it is subtracted for ranking."
+    )
     normalize: Normalize | None = option(None, help="Rank by log-probability per token or char.")
     truncate: Literal["left"] | None = option(None, help="Cut a prompt that is too long.")
     top_k: int | None = option(None, minimum=1, help="Score only the K best candidates, exactly.")
@@ -70,12 +77,17 @@ class ScoreTask(ChatTask[ScoreRequest]):
         return None if self.template is None else Template(self.template)
 
     @cached_property
+    def _baseline(self) -> Template | None:
+        return None if self.baseline is None else Template(self.baseline, may_be_fixed=True)
+
+    @cached_property
     def _candidate_templates(self) -> list[Template]:
         return [Template(text, may_be_fixed=True) for text in self.candidate or ()]
 
     def required_columns(self) -> list[tuple[str, ...]]:
         names = list(self._template.columns) if self._template else [self.prompt_column]
         names += [name for template in self._candidate_templates for name in template.columns]
+        names += self._baseline.columns if self._baseline else []
         if self.candidates is None and not self.candidate:
             names.append(self.candidates_column)
         if self.gold_column:
@@ -86,7 +98,8 @@ class ScoreTask(ChatTask[ScoreRequest]):
         return [TOOLS] if self.chat else []
 
     def result_fields(self) -> list[pa.Field]:
-        scores = pa.list_(score_type(tokens=self.token_logprobs))
+        top, baseline = bool(self.top_logprobs), self.baseline is not None
+        scores = pa.list_(score_type(tokens=self.token_logprobs or top, top=top, baseline=baseline))
         return [pa.field("scores", scores), pa.field("best", pa.int32())]
 
     def identity(self) -> dict[str, Any]:
@@ -103,8 +116,12 @@ class ScoreTask(ChatTask[ScoreRequest]):
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[ScoreRequest | RowError]:
         tokenizer, chat, affixed = model.tokenizer, self._chat(model), lru_cache(64)(self._affixed)
 
-        def checked(row: Row) -> TextRow | EncodedRow:
-            prompt = self._template.render(row) if self._template else row[self.prompt_column]
+        top = self.top_logprobs or 0
+        if top > (vocabulary := model.limits.vocabulary or top):
+            raise UsageError(f"--top-logprobs is {top}, but the model has {vocabulary} tokens")
+
+        def checked(template: Template | None, row: Row) -> TextRow | EncodedRow:
+            prompt = template.render(row) if template else row[self.prompt_column]
             if prompt is None:
                 raise RowError("null prompt")
             prompt, candidates = _as_python(prompt), self._candidates_of(row)
@@ -118,13 +135,20 @@ class ScoreTask(ChatTask[ScoreRequest]):
                 return TextRow(prompt, affixed(_as_texts(candidates)))
             return rule.join_ids(tokenizer, *self._token_ids(prompt, candidates))
 
-        def request(row: EncodedRow) -> ScoreRequest:
-            return ScoreRequest(row, self.token_logprobs, self.top_k, self.normalize)
+        def encoded(template: Template | None, rows: Iterable[Row]) -> Iterator[Any]:
+            texts = each(partial(checked, template), rows)
+            return rule.encode_for_model(tokenizer, texts, model.limits, cut=bool(self.truncate))
 
-        cut = self.truncate is not None
-        return each(
-            request, rule.encode_for_model(tokenizer, each(checked, rows), model.limits, cut=cut)
-        )
+        def request(row: EncodedRow, baseline: EncodedRow | None = None) -> ScoreRequest:
+            if baseline and ((baseline.starts < 0) != (row.starts < 0)).any():
+                raise RowError("bad baseline: a candidate has tokens after only one of the prompts")
+            tokens, other = self.token_logprobs or bool(top), baseline.fan if baseline else None
+            return ScoreRequest(row, tokens, self.top_k, self.normalize, top, other)
+
+        if not self._baseline:
+            return each(request, encoded(self._template, rows))
+        streams = map(encoded, (self._template, self._baseline), tee(rows))
+        return each(lambda both: request(*map(or_raise, both)), zip(*streams, strict=True))
 
     def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
         return rank_requests(model, rows)

@@ -1,0 +1,71 @@
+"""A causal model with a one-label classification head: a reward model, or a reranker."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from prefixscore._engine.paths import Fan
+from prefixscore._errors import UsageError
+from prefixscore._model.source import Source
+
+if TYPE_CHECKING:
+    from prefixscore._engine.engine import Engine
+
+
+def has_classification_head(config: Any, adapter: Source | None) -> bool:
+    settings = adapter and adapter.file("adapter_config.json")
+    if settings and json.loads(settings.read_bytes()).get("task_type") == "SEQ_CLS":
+        return True
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def check_classifier(config: Any, name: str, *, adapted: bool) -> None:
+    from prefixscore._model.weights import causal_loaders
+
+    one_way = getattr(config, "is_decoder", True) and not getattr(
+        config, "is_encoder_decoder", False
+    )
+    if not (one_way and any(causal_loaders(config))):
+        raise UsageError(
+            f"{name} is an encoder ({config.model_type}): each of its tokens sees the later ones, "
+            "so nothing can be shared. Run it with sentence-transformers"
+        )
+    if config.num_labels != 1 and not adapted:
+        raise UsageError(f"{name} has {config.num_labels} labels, and a score needs exactly one")
+
+
+@dataclass(frozen=True)
+class Classifier:
+    engine: "Engine"
+    """Over the model's body."""
+    weight: np.ndarray
+    bias: float
+
+    @staticmethod
+    def of(module: Any, engine: "Engine") -> "Classifier":
+        """Raises unless the model's own forward is this head on the last token's state."""
+        import torch
+
+        head = getattr(module, "score", None)
+        if isinstance(head, torch.nn.Linear):
+            weight, bias = head.weight.detach()[0].double().cpu().numpy(), head.bias
+            ours = Classifier(engine, weight, 0.0 if bias is None else bias.item())
+            tokens = np.setdiff1d(range(3, 12), [getattr(module.config, "pad_token_id", None) or 0])
+            with torch.inference_mode():
+                own = module(
+                    input_ids=torch.tensor(tokens, device=module.device)[None]
+                ).logits.item()
+            allowed = 1e-3 if module.dtype == torch.float32 else 0.25
+            before = vars(engine.stats).copy()
+            [found] = ours([Fan.to_last(tokens.astype(np.int32))])
+            vars(engine.stats).update(before)
+            if abs(found - own) <= allowed * (1 + abs(own)):
+                return ours
+        raise ValueError("its head is not one linear layer on the last token")
+
+    def __call__(self, fans: Sequence[Fan]) -> np.ndarray:
+        """The head's value for each path."""
+        return self.engine.last_hidden(fans).numpy() @ self.weight + self.bias

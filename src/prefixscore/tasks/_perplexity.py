@@ -1,0 +1,156 @@
+"""The perplexity task: how surprising is each document, whatever its length?"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from prefixscore._engine.paths import Fan
+from prefixscore._engine.ragged import Ragged, Tokens
+from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
+from prefixscore._model import Model
+from prefixscore._options import option
+from prefixscore._table.cells import as_text
+from prefixscore._table.losses import mean_loss, report_losses, tally_losses
+from prefixscore._table.rows import read_rows
+from prefixscore._table.task import Result, Row, Task
+from prefixscore._text.joins import whole_tokens
+from prefixscore._text.rule import check_tokens
+
+_USUAL_WINDOW, _TOKENS_PER_CALL = 4096, 1 << 17
+_GAP = re.compile(r"\s+")
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    tokens: Tokens
+    start: int
+    """The tokens before this open the text, and are not scored."""
+    utf8_bytes: int
+    window: int
+    stride: int
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def fans(self) -> Iterator[Fan]:
+        """Each is fed `window` tokens at most, and scores those that none before it has."""
+        start, end = self.start, self.window + 1
+        while start < len(self.tokens):
+            end = min(end, len(self.tokens))
+            stem = self.tokens[max(0, end - self.window - 1) : start]
+            yield Fan(stem, Ragged.of([self.tokens[start:end]]), last_is_fed=False)
+            start, end = end, end + self.stride
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerplexityTask(Task[Document]):
+    """Adds `log_prob`, `num_tokens`, `loss`, `perplexity` and `bits_per_byte` to rows of text."""
+
+    name = "perplexity"
+
+    text_column: str = option("text", help="The column that holds the document.")
+    window: int | None = option(
+        None, minimum=2, help="Tokens that the model sees. Default: its context, 4096 at most."
+    )
+    stride: int | None = option(
+        None, minimum=1, help="Tokens that each later window scores. Default: the window."
+    )
+
+    def required_columns(self) -> list[tuple[str, ...]]:
+        return [(self.text_column,)]
+
+    def result_fields(self) -> list[pa.Field]:
+        fields = {"log_prob": pa.float64(), "num_tokens": pa.int64()}
+        figures = dict.fromkeys(["loss", "perplexity", "bits_per_byte"], pa.float64())
+        return list(pa.schema(fields | figures))
+
+    def check(self, model: Model) -> None:
+        super().check(model)
+        window, context = self._window(model), model.limits.context
+        if context and window > context:
+            raise UsageError(f"--window is {window}, but the model's context is {context}")
+        if (self.stride or 0) > window:
+            raise UsageError(f"--stride {self.stride} would skip tokens, as the window is {window}")
+        if model.tokenizer.opener is None:
+            raise UsageError("the tokenizer has no BOS or EOS to put before a document")
+
+    def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Document | RowError]:
+        tokenizer, window = model.tokenizer, self._window(model)
+
+        def document(row: Row) -> Document:
+            text = as_text(row[self.text_column], "text")
+            tokens = tokenizer.with_bos(whole_tokens(tokenizer, text))
+            if not (start := len(tokenizer.opening)):
+                tokens, start = np.insert(tokens, 0, tokenizer.opener or 0), 1
+            if len(tokens) == start:
+                raise RowError("empty text: it has no tokens")
+            check_tokens(Fan.of_path(tokens, start), model.limits)
+            return Document(tokens, start, len(text.encode()), window, self.stride or window)
+
+        return each(document, rows)
+
+    def run(self, model: Model, rows: Sequence[Document]) -> Iterator[Result | RowError]:
+        totals = np.zeros(len(rows))
+        windows = ((number, fan) for number, row in enumerate(rows) for fan in row.fans)
+        while batch := list(_up_to(_TOKENS_PER_CALL, windows)):
+            numbers, fans = zip(*batch, strict=True)
+            np.add.at(totals, list(numbers), model.engine.score(fans).totals())
+        return each(_as_row, zip(rows, totals.tolist(), strict=True))
+
+    def cost(self, rows: Sequence[Document]) -> int:
+        return sum(max(row.size, row.size * row.window // row.stride - row.window) for row in rows)
+
+    def tally(self, table: pa.Table) -> Counter[str]:
+        columns = (table[self.column_prefix + name] for name in ("loss", "num_tokens"))
+        tally = tally_losses(*(column.to_pylist() for column in columns))
+        for row in read_rows(table, [self.text_column]):
+            text = as_text(row[self.text_column], "text")
+            tally["bytes"] += len(text.encode())
+            tally["words"] += 1 + sum(1 for _ in _GAP.finditer(text))  # as lm-eval counts them
+        return tally
+
+    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+        if not totals["weight"]:
+            return []
+        nats = mean_loss(totals) * totals["weight"]
+        by_token, by_word = (_exp(nats / totals[unit]) for unit in ("weight", "words"))
+        return [
+            ("Perplexity", f"{by_token:.5g} by token, {by_word:.5g} by word"),
+            ("Bits per byte", f"{nats / totals['bytes'] / math.log(2):.4f}"),
+            *report_losses(totals, "tokens"),
+        ]
+
+    def _window(self, model: Model) -> int:
+        return self.window or min(model.limits.context or _USUAL_WINDOW, _USUAL_WINDOW)
+
+
+def _up_to(tokens: int, windows: Iterator[tuple[int, Fan]]) -> Iterator[tuple[int, Fan]]:
+    for number, fan in windows:
+        yield number, fan
+        if (tokens := tokens - fan.size) <= 0:
+            return
+
+
+def _as_row(scored: tuple[Document, float]) -> Result:
+    document, total = scored
+    if not math.isfinite(total):
+        raise RowError(f"non-finite loss: {NOT_FINITE}")
+    count = document.size - document.start
+    return {
+        "log_prob": total,
+        "num_tokens": count,
+        "loss": -total / count,
+        "perplexity": _exp(-total / count),
+        "bits_per_byte": -total / document.utf8_bytes / math.log(2),
+    }
+
+
+def _exp(nats: float) -> float:
+    return math.exp(nats) if nats < 709 else math.inf

@@ -1,0 +1,72 @@
+import math
+import re
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from lm_eval.models.huggingface import HFLM
+
+from prefixscore import Scorer, UsageError
+from prefixscore.tasks import PerplexityTask, _perplexity
+from tests.engine.test_architectures import LONGROPE
+from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
+
+TEXTS = ["I", "café 日本", *(TEXT[:length] for length in range(40, 70, 3)), TEXT * 3]
+
+
+def rolling(model, texts, window=None):
+    requests = [SimpleNamespace(args=(text,)) for text in texts]
+    return HFLM(model, device="cpu", max_length=window).loglikelihood_rolling(requests, True)
+
+
+@pytest.mark.parametrize("sharing", ["auto", "off"])
+@pytest.mark.parametrize(
+    ("kind", "settings", "window"),
+    [
+        ("llama", {}, 24),
+        ("gpt2", {"num_key_value_heads": None, "max_position_embeddings": 24}, None),
+        ("phi3", LONGROPE, 24),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, 24),
+    ],
+)
+def test_documents_match_lm_evals_rolling_rule(
+    kind, settings, window, sharing, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_perplexity, "_TOKENS_PER_CALL", 100)
+    model = save_model(tmp_path, tiny_module(kind, **settings))
+    table = Scorer(model, task=PerplexityTask(window=window), sharing=sharing)(
+        pa.table({"text": TEXTS})
+    )
+    assert table["log_prob"].to_pylist() == near(rolling(model, TEXTS, window))
+    assert table["num_tokens"].to_pylist() == list(map(len, tiny_tokenizer()(TEXTS)["input_ids"]))
+
+
+def test_a_stride_scores_each_token_once_after_as_much_as_fits(tiny_model):
+    tokens, module = [0, *tiny_tokenizer()(TEXT)["input_ids"]], tiny_module()
+    expected, start = sum(eager_log_probs(module, tokens[:17], 1)), 17
+    while start < len(tokens):
+        end = min(start + 5, len(tokens))
+        expected += sum(eager_log_probs(module, tokens[end - 17 : end], 17 - (end - start)))
+        start = end
+    table = Scorer(tiny_model, task=PerplexityTask(window=16, stride=5))(pa.table({"text": [TEXT]}))
+    assert table["log_prob"].to_pylist() == near([expected])
+    for options, message in (({"window": 513}, "context is 512"), ({"stride": 513}, "would skip")):
+        with pytest.raises(UsageError, match=message):
+            Scorer(tiny_model, task=PerplexityTask(**options))
+
+
+def test_the_command_pools_all_rows(cli, tiny_model, tmp_path):
+    pq.write_table(pa.table({"body": [*TEXTS, "", None]}), tmp_path / "in.parquet")
+    flags = "--model", tiny_model, "--text-column=body", "--no-ray", "--rows-per-part=5"
+    run = cli("perplexity", tmp_path / "in.parquet", tmp_path / "out", *flags)
+    *rows, empty, null = pq.read_table(tmp_path / "out").to_pylist()
+    assert (empty["error"], null["error"]) == ("empty text: it has no tokens", "null text")
+    nats = -sum(rolling(tiny_model, TEXTS))
+    tokens, words = sum(r["num_tokens"] for r in rows), sum(len(re.split(r"\s+", t)) for t in TEXTS)
+    found = re.search(r"Perplexity +(\S+) by token, (\S+) by word\nBits per byte +(\S+)", run.out)
+    bits = nats / len("".join(TEXTS).encode()) / math.log(2)
+    expected = [math.exp(nats / tokens), math.exp(nats / words), bits]
+    assert list(map(float, found.groups())) == pytest.approx(expected, rel=1e-3)
+    assert rows[1]["bits_per_byte"] == near(-rows[1]["log_prob"] / 12 / math.log(2))
+    assert rows[1]["perplexity"] == near(math.exp(-rows[1]["log_prob"] / rows[1]["num_tokens"]))

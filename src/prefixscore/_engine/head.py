@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from prefixscore._engine.attention import upload
+from prefixscore._engine.products import linear
 from prefixscore._engine.ragged import Indices
 
 Logits = Callable[[Tensor], Iterable[Tensor]]
@@ -31,7 +31,7 @@ class LinearHead:
         for first in range(0, len(self.weight), width):
             block = slice(first, first + width)
             bias = None if self.bias is None else self.bias[block].float()
-            logits = F.linear(states, self.weight[block].float(), bias)
+            logits = linear(states, self.weight[block].float(), bias)
             if self.scale != 1:
                 logits.mul_(self.scale)
             yield logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)

@@ -21,7 +21,7 @@ from transformers import Qwen3Config, Qwen3Model
 from benchmarks import host, workloads
 from prefixscore._batch import stages
 from prefixscore._cli.app import run
-from prefixscore._engine import shared
+from prefixscore._engine import run as engine_run
 from prefixscore._model import quiet_libraries
 
 ROWS = {"labels": 24_000, "fewshot": 56_000, "endings": 24_000, "solo": 36_000}
@@ -60,7 +60,7 @@ def busy_share(file: Path, model: str, rate: float, *flags: str) -> float:
     with (
         tempfile.TemporaryDirectory() as output,
         mock.patch.object(stages.PartScorer, "__init__", stubbed),
-        mock.patch.object(shared, "download", device.download),
+        mock.patch.object(engine_run, "download", device.download),
         redirect_stdout(StringIO()),
         redirect_stderr(StringIO()) as said,
     ):

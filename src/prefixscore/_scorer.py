@@ -156,8 +156,6 @@ class Scorer:
             chat_template=chat_template,
             candidates=candidates,  # type: ignore[arg-type]
         )
-        if chat:
-            task.check(self._model)
         [request] = self.prepare(task, [{"prompt": prompt, "tools": tools, "baseline": baseline}])
         return or_raise(*score_requests(self._model, [or_raise(request)]))
 
@@ -174,7 +172,7 @@ class Scorer:
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
         """Each document's relevance to `query`. The options are those of `RerankTask`."""
         own = self._task if isinstance(self._task, RerankTask) else RerankTask()
-        (task := replace(own, **options)).check(self._model)
+        task = replace(own, **options)
         [request] = self.prepare(
             task, [{task.query_column: query, task.documents_column: documents}]
         )
@@ -186,6 +184,7 @@ class Scorer:
 
     def prepare(self, task: Task[Prepared], rows: Iterable[Row]) -> list[Prepared | RowError]:
         """`task.prepare` on this model, for callers that gather their own batches."""
+        task.check(self._model)
         task.load(self._model)
         return list(task.prepare(self._model, rows))
 

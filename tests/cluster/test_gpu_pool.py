@@ -37,10 +37,10 @@ from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
 
 class Deadly(ScoreTask):
-    def _cells(self, row):
+    def _candidates_of(self, row):
         if row["id"] == 7:
             os.kill(os.getpid(), signal.SIGKILL)
-        return super()._cells(row)
+        return super()._candidates_of(row)
 
 rows, out, model = sys.argv[1:]
 job = JobOptions(actors=1, gpus_per_actor=1, rows_per_part=5)

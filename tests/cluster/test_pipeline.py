@@ -33,12 +33,12 @@ def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
         def load(self, model):
             pass  # the first batch loads it, so an actor that dies at once starts sooner
 
-        def _cells(self, row):
+        def _candidates_of(self, row):
             index = prompts.index(row["prompt"])
             if index == 15 or (index == 6 and not deaths.read_text()):
                 deaths.write_text(f"{deaths.read_text()}{index} ")
                 os.kill(os.getpid(), signal.SIGKILL)
-            return super()._cells(row)
+            return super()._candidates_of(row)
 
     rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
     with pytest.raises(RunError, match=f"rows 15 to 19 of {rows} killed their actor 3 times"):

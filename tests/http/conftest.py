@@ -1,4 +1,9 @@
+import socket
+import threading
+from contextlib import contextmanager
+
 import pytest
+import uvicorn
 from fastapi.testclient import TestClient
 
 from prefixscore._http.app import build_app
@@ -17,6 +22,25 @@ def make_app(tiny_model):
         return build_app(Endpoint(served, options, Limits(**limits), api_key), metrics)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def listening():
+    """Serves an application on 127.0.0.1, and gives its address."""
+
+    @contextmanager
+    def listen(app):
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    return listen
 
 
 @pytest.fixture(scope="session")

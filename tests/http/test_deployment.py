@@ -63,3 +63,14 @@ def test_a_wrong_call_is_refused_before_ray_starts(cli, tiny_model, tmp_path):
             result = cli("serve", *arguments)
             assert (result.status, result.err.count("\n")) == (2, 1)
             assert words in result.err
+
+
+def test_a_proxy_that_is_too_slow_gets_one_plain_message(shared_ray, cli, tiny_model, monkeypatch):
+    from ray import serve
+
+    monkeypatch.setattr("prefixscore._cluster.serving._SECONDS_FOR_THE_PROXY", 0.001)
+    try:
+        run = cli("serve", "--model", tiny_model, "--port=0")
+    finally:
+        serve.shutdown()
+    assert run.status == 1 and "the server did not start: HTTP proxies not available" in run.err

@@ -89,11 +89,11 @@ def test_the_key_guards_every_route_but_health_and_the_page(make_app):
         right = {"Authorization": "Bearer sesame"}
         paths = client.get("/openapi.json", headers=right).json()["paths"]
         guarded = [(m, path) for path in paths for m in paths[path] if path != "/health"]
-        assert len(guarded) == 7
+        assert len(guarded) == 15
         for method, path in [*guarded, ("get", "/openapi.json")]:
             for given in ("", "Bearer wrong", "Basic sesame", b"Bearer s\xe9same"):
                 reply = client.request(method, path, headers={"Authorization": given})
-                assert (reply.status_code, "API key" in reply.json()["error"]) == (401, True)
+                assert (reply.status_code, "API key" in reply.text) == (401, True)
             assert client.request(method, path, headers=right).status_code != 401
         assert [client.get(path).status_code for path in ("/", "/health")] == [200, 200]
 

@@ -19,9 +19,15 @@ def test_calls_and_failures_are_kept_newest_first(client, traces, tiny_model):
 
     failure, success = traces()
     assert (failure["status"], failure["error"], failure["results"]) == (422, bad["error"], None)
-    assert success.pop("time") < failure["time"]
-    assert success.pop("duration_ms") > 0
+    assert success.pop("time") == success.pop("timestamp") < failure["time"]
+    assert success.pop("duration_ms") == pytest.approx(success.pop("duration") / 1e6, abs=1e-3)
+    assert success.pop("id") != failure["id"]
     assert success == {
+        "type": "score",
+        "model_name": tiny_model,
+        "backend": "prefixscore",
+        "summary": ROW["prompt"][:200],
+        "data": {"candidates": ROW["candidates"], "results": good["candidates"]},
         "route": "/api/score",
         "status": 200,
         "model": tiny_model,
@@ -47,7 +53,7 @@ def test_the_buffer_is_bounded_in_count_and_in_bytes():
             buffer.add(
                 Call("/api/score", body={"prompt": f"#{number}", "candidates": ["a" * 30000]})
             )
-    assert few.as_json().count(b'"#') == 2
+    assert few.as_json().count(b'"prompt":"#') == 2
     assert 7 << 20 < len(many.as_json()) < 9 << 20
     assert b'"#399"' in few.as_json()
 

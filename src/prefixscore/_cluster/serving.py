@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, fields, replace
 from typing import Any
+from unittest import mock
 
 import ray
 from pydantic import TypeAdapter
@@ -28,6 +29,11 @@ _APPLICATION = "prefixscore"
 # A replica with a full queue must still take requests, to answer /health and to send its 429s.
 _SPARE_REQUESTS = 64
 _HELD_BY_A_PROXY = 4096
+_SECONDS_FOR_THE_PROXY = 600
+_PATIENT_CHECKS = {
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "200",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+}
 _LATENCY_SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
@@ -66,18 +72,19 @@ def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Itera
     )
     if not private and serve.status().proxies:
         raise UsageError("this cluster already runs Ray Serve; add to it with `serve deploy`")
-    for_the_proxy = serving_proxy.environment(endpoint.limits.body_bytes)
+    for_the_proxy = serving_proxy.environment(endpoint.limits.body_bytes) | _PATIENT_CHECKS
     try:
-        serve.start(
-            proxy_location="HeadOnly",
-            http_options={"host": host, "port": port},
-            logging_config={"enable_access_log": False},
-            controller_options={"runtime_env": {"env_vars": for_the_proxy}},
-        )
-        try:
-            serve.run(deployment.bind(endpoint), name=_APPLICATION)
-        except RuntimeError as error:
-            raise _explain(error) from error
+        with _patient_with_the_proxy():
+            serve.start(
+                proxy_location="HeadOnly",
+                http_options={"host": host, "port": port},
+                logging_config={"enable_access_log": False},
+                controller_options={"runtime_env": {"env_vars": for_the_proxy}},
+            )
+            try:
+                serve.run(deployment.bind(endpoint), name=_APPLICATION)
+            except RuntimeError as error:
+                raise _explain(error) from error
         try:
             yield
         finally:
@@ -86,6 +93,20 @@ def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Itera
         if not private:  # a private cluster takes Serve with it, sooner and with less noise
             with redirect_stdout(io.StringIO()):  # Ray reports the end of its own controller there
                 serve.shutdown()
+
+
+@contextmanager
+def _patient_with_the_proxy() -> Iterator[None]:
+    """Serve gives its proxy a minute, with no setting for it. A busy machine can need more."""
+    try:
+        with (
+            mock.patch("ray.serve._private.api.HTTP_PROXY_TIMEOUT", _SECONDS_FOR_THE_PROXY),
+            mock.patch("ray.serve._private.client.HTTP_PROXY_TIMEOUT", _SECONDS_FOR_THE_PROXY),
+        ):
+            yield
+    except (TimeoutError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().splitlines()[-1].rstrip(".")
+        raise RunError(f"the server did not start: {cause}. The machine may be too busy") from error
 
 
 @serve.ingress()

@@ -1,31 +1,36 @@
 """Puts the application together."""
 
 from dataclasses import asdict
+from datetime import UTC, datetime
 from importlib import metadata, resources
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi import APIRouter, FastAPI, HTTPException, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 
-from prefixscore._errors import RowError
-from prefixscore._http.gateway import Gateway, error_response
+from prefixscore._errors import RowError, UsageError
+from prefixscore._http.errors import refuse, router_for
+from prefixscore._http.gateway import Gateway
 from prefixscore._http.metrics import Metrics
-from prefixscore._http.models import Catalog
+from prefixscore._http.models import DEFAULT_ALIAS, Catalog
 from prefixscore._http.options import Endpoint
-from prefixscore._http.routes import evaluate, score, systemone
+from prefixscore._http.routes import (
+    completions,
+    evaluate,
+    openai_decisions,
+    rerank,
+    score,
+    systemone,
+    tokens,
+)
 from prefixscore._http.traces import Traces
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
-
-
-class Error(BaseModel):
-    error: str
 
 
 def build_app(endpoint: Endpoint, metrics: Metrics | None = None) -> FastAPI:
@@ -40,20 +45,24 @@ def build_app(endpoint: Endpoint, metrics: Metrics | None = None) -> FastAPI:
         version=metadata.version("prefixscore"),
         docs_url=None,  # both pages load their scripts from a CDN
         redoc_url=None,
-        responses={"4XX": {"model": Error}, 503: {"model": Error}},
         exception_handlers=dict.fromkeys(
-            (AnyHTTPException, RequestValidationError, RowError), _refuse
+            (AnyHTTPException, RequestValidationError, RowError, UsageError), refuse
         ),
     )
-    for module in (score, evaluate, systemone):
-        app.include_router(module.routes(catalog, endpoint.limits))
-    app.include_router(_own_routes(endpoint, catalog, traces))
+    modules = score, evaluate, systemone, completions, openai_decisions, tokens, rerank
+    routers = [module.routes(catalog, endpoint.limits) for module in modules]
+    app.state.families = {}
+    for router in (*routers, _own_routes(endpoint, catalog, traces)):
+        app.include_router(router)
+        for route in router.routes if router.tags else ():
+            app.state.families[route.path] = router.tags[0]  # type: ignore[union-attr]
     app.add_middleware(Gateway, endpoint, traces, metrics)
     return app
 
 
 def _own_routes(endpoint: Endpoint, catalog: Catalog, traces: Traces | None) -> APIRouter:
-    router = APIRouter()
+    router = router_for()
+    started = datetime.now(UTC)
     page = resources.files(__package__).joinpath("playground.html").read_text("utf-8")
 
     def kept() -> Traces:
@@ -80,6 +89,21 @@ def _own_routes(endpoint: Endpoint, catalog: Catalog, traces: Traces | None) -> 
             "trace": traces is not None,
         }
 
+    @router.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The names that `model` accepts: `data` for openai, and `models` for typesafe-sdk."""
+        described = {served.name: "Served by prefixscore." for served in catalog.models}
+        described.setdefault(DEFAULT_ALIAS, f"Another name for {catalog.models[0].name}.")
+        common = {"object": "model", "created": int(started.timestamp()), "owned_by": "prefixscore"}
+        return {
+            "object": "list",
+            "data": [{"id": served.name, **common} for served in catalog.models],
+            "models": [
+                {"name": name, "description": text, "release_date": started.date().isoformat()}
+                for name, text in described.items()
+            ],
+        }
+
     @router.get("/api/backend-traces", response_model=list[dict[str, Any]])
     async def backend_traces() -> Response:
         """This replica's latest calls, newest first."""
@@ -91,14 +115,3 @@ def _own_routes(endpoint: Endpoint, catalog: Catalog, traces: Traces | None) -> 
         kept().clear()
 
     return router
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        faults = (
-            f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}"
-            for fault in error.errors()[:3]
-        )
-        error = HTTPException(422, "; ".join(faults))
-    refusal = error if isinstance(error, AnyHTTPException) else HTTPException(400, str(error))
-    return error_response(refusal)

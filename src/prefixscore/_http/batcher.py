@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from prefixscore._engine.paths import Fan, Stats, joint_cost
-from prefixscore._scorer import Scorer
+from prefixscore._http.tasks import ServedScorer
 from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class Job:
     """One prepared row. Jobs with equal tasks can share a forest."""
 
     task: Task[Any]
-    """Its `run` gives a list, with a row's error as its value."""
+    """Its `run` gives a value for each row, which may be that row's error."""
     request: Any
     fans: Sequence[Fan]
     cost: int = field(init=False)
@@ -46,7 +46,7 @@ class Batcher:
     """Never waits for company: a batch is what arrived while the last one ran."""
 
     def __init__(
-        self, scorer: Scorer, thread: Executor, report: Callable[[int, Stats], None]
+        self, scorer: ServedScorer, thread: Executor, report: Callable[[int, Stats], None]
     ) -> None:
         self.scorer, self._thread, self._report = scorer, thread, report
         self._budget = scorer.info.batch_tokens * _PASSES_PER_BATCH
@@ -89,7 +89,7 @@ class Batcher:
     def _run(self, batch: list[Job]) -> list[Outcome]:
         before = astuple(self.scorer.stats)
         try:
-            values = self.scorer.run(batch[0].task, [job.request for job in batch])
+            values = list(self.scorer.run(batch[0].task, [job.request for job in batch]))
         except Exception as error:
             if len(batch) == 1:
                 return [Outcome(error, Stats())]

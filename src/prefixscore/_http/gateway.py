@@ -6,15 +6,14 @@ import time
 from typing import Any
 
 from fastapi import HTTPException, Request
-from fastapi.responses import JSONResponse
 from starlette.datastructures import MutableHeaders
-from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prefixscore._errors import first_line
 from prefixscore._http import guards
+from prefixscore._http.errors import error_response, route_of
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
 from prefixscore._http.traces import Call, Traces
@@ -22,10 +21,6 @@ from prefixscore._http.traces import Call, Traces
 _log = logging.getLogger(__name__)
 _KEYLESS_ROUTES = ("/", "/health")
 _NOT_CALLS = ("/api/backend-traces/clear",)  # it reads no body, and must leave no trace
-
-
-def error_response(error: AnyHTTPException) -> JSONResponse:
-    return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
 
 class Gateway:
@@ -50,12 +45,12 @@ class Gateway:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        route = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        route = route_of(scope)
         try:
             if route not in _KEYLESS_ROUTES:
                 guards.check_key(request, self._key)
         except HTTPException as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         if route not in _NOT_CALLS and _is_call(scope):
             return await self._record(Call(route), request, send)
         return await self._app(scope, receive, send)
@@ -79,7 +74,8 @@ class Gateway:
                 _log.exception("A call to %s failed", call.route)
                 refusal = HTTPException(500, f"{type(error).__name__}: {first_line(error)}")
             if refusal:
-                await error_response(refusal)(request.scope, request.receive, send_and_keep)
+                response = error_response(refusal, request.scope)
+                await response(request.scope, request.receive, send_and_keep)
         finally:  # Serve cancels a request whose client has gone
             call.seconds = time.perf_counter() - began
             self._metrics.call_ended(call.route, call.status, call.seconds)

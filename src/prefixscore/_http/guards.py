@@ -1,12 +1,13 @@
 """What a request must pass before any work is done for it."""
 
 import asyncio
+import codecs
 import secrets
 from typing import Any
 
 import pyarrow as pa
 from fastapi import HTTPException, Request
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from prefixscore._http.options import Limits
 
@@ -38,7 +39,8 @@ async def read_body(request: Request, limits: Limits) -> bytes:
     except TimeoutError:
         raise HTTPException(408, f"the body did not arrive in {_SECONDS_FOR_A_BODY} s") from None
     encoding = request.headers.get("content-encoding", "identity").lower()
-    return bytes(body) if encoding == "identity" else _decompress(bytes(body), encoding, limits)
+    plain = bytes(body) if encoding == "identity" else _decompress(bytes(body), encoding, limits)
+    return plain.removeprefix(codecs.BOM_UTF8)  # PowerShell saves files with one
 
 
 def parse_body(body: bytes, limits: Limits) -> dict[str, Any]:
@@ -62,6 +64,13 @@ def parse_body(body: bytes, limits: Limits) -> dict[str, Any]:
         if not level:
             return document
     raise HTTPException(400, too_deep)
+
+
+def length_of(value: object) -> int:
+    """The characters of a text or of messages, or the number of token ids."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return len(to_json(value))
+    return len(value) if isinstance(value, str | list) else 0
 
 
 def check_paths(field: str, count: int, characters: int, limits: Limits) -> None:

@@ -12,13 +12,15 @@ from typing import Any
 from fastapi import HTTPException
 
 from prefixscore._engine.paths import Stats
-from prefixscore._errors import RowError, first_line
+from prefixscore._errors import RowError, UsageError, first_line
 from prefixscore._http.batcher import Batcher, Job
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
-from prefixscore._http.tasks import ServedDecisions
-from prefixscore._model import ModelOptions
+from prefixscore._http.tasks import ServedDecisions, ServedScorer
+from prefixscore._model import Model, ModelOptions
 from prefixscore._scorer import Scorer
+from prefixscore._text.tokenizer import Tokenizer
+from prefixscore.tasks import RerankTask
 
 DEFAULT_ALIAS = "jev-latest"
 _LOADING = threading.Lock()  # transformers changes global state while it loads
@@ -28,11 +30,12 @@ class ServedModel:
     def __init__(self, options: ModelOptions, decider: ServedDecisions, metrics: Metrics) -> None:
         self.name = options.model
         self.decider = decider
-        self.scorer: Scorer | None = None
+        self.scorer: ServedScorer | None = None
         self._options, self._metrics = options, metrics
         self._thread = ThreadPoolExecutor(1, "prefixscore-model")
         self._loading: Future[Batcher] | None = None
         self._failure: str | None = None
+        self._ranks_only = False
 
     def load(self) -> Future[Batcher]:
         """Callers share one attempt. After a failure, the next call tries again."""
@@ -42,17 +45,23 @@ class ServedModel:
 
     async def answer(self, prepare: Callable[[Scorer], list[Job]]) -> tuple[list[Any], Stats]:
         """Tokenise beside the model, then wait for it. Gives each job's answer, and the usage."""
-        try:
-            batcher = await asyncio.shield(asyncio.wrap_future(self.load()))
-        except Exception as error:
-            message = f"the model {self.name!r} failed to load: {first_line(error)}"
-            raise HTTPException(503, message) from None
+        batcher = await self._loaded()
         outcomes = await batcher.submit(await asyncio.to_thread(prepare, batcher.scorer))
         for outcome in outcomes:
             if isinstance(outcome.value, Exception):
                 raise outcome.value
         usage = map(sum, zip(*(astuple(outcome.tokens) for outcome in outcomes), strict=True))
         return [outcome.value for outcome in outcomes], Stats(*usage)
+
+    async def tokenizer(self) -> Tokenizer:
+        return (await self._loaded()).scorer.tokenizer
+
+    async def _loaded(self) -> Batcher:
+        try:
+            return await asyncio.shield(asyncio.wrap_future(self.load()))
+        except Exception as error:
+            message = f"the model {self.name!r} failed to load: {first_line(error)}"
+            raise HTTPException(503, message) from None
 
     def describe(self) -> dict[str, Any]:
         if self.scorer is None:
@@ -63,11 +72,12 @@ class ServedModel:
             "name": self.name,
             "status": "ready",
             "scores": info.gives_log_probs,
-            "head": self.decider.head is not None or not info.gives_log_probs,
+            "decides": not self._ranks_only,
+            "head": self.decider.head is not None or not (info.gives_log_probs or self._ranks_only),
             "context": info.context,
             "mode": info.mode,
             "kernel": info.kernel,
-            "warnings": list(filter(None, [info.fallback])),
+            "warnings": [*filter(None, [info.fallback]), *self.scorer.notes],
             "device": info.device,
             "dtype": info.dtype,
             "totals": asdict(self.scorer.stats),
@@ -77,7 +87,9 @@ class ServedModel:
         self._failure = None
         try:
             with _LOADING:
-                scorer = Scorer(task=self.decider, **asdict(self._options))
+                self._ranks_only = Model(self._options).is_classifier
+                task = RerankTask() if self._ranks_only else self.decider
+                scorer = ServedScorer(task=task, **asdict(self._options))
         except Exception as error:
             self._failure = first_line(error)
             raise
@@ -107,5 +119,5 @@ class Catalog:
 
 
 def _warm_up(scorer: Scorer) -> None:
-    with suppress(RowError):  # a model that fails on this may still answer others
+    with suppress(RowError, UsageError):  # a model that fails on this may still answer others
         scorer.decide("Warm.", [{"type": "boolean", "question": "Ready?"}])

@@ -1,11 +1,11 @@
 """The latest calls, for finding out what a client really sent."""
 
+import itertools
 import json
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Any
 
 from pydantic_core import to_json
@@ -32,7 +32,7 @@ class Traces:
     def __init__(self, count: int, default_model: str) -> None:
         self._count, self._default_model = count, default_model
         self._entries: deque[bytes] = deque()
-        self._bytes = 0
+        self._bytes, self._ids = 0, itertools.count(1)
 
     def add(self, call: Call) -> None:
         self._entries.appendleft(to_json(self._describe(call), inf_nan_mode="null"))
@@ -50,19 +50,31 @@ class Traces:
 
     def _describe(self, call: Call) -> dict[str, Any]:
         body, reply = call.body, json.loads(call.reply or '{"error": "the client went away"}')
-        candidates = _first_of(body.get, "candidates", "questions", "requests")
-        results = _first_of(reply.get, "candidates", "results", "answers")
+        candidates = _first_of(body.get, "candidates", "questions", "requests", "documents")
+        results = _first_of(reply.get, "candidates", "results", "answers", "choices")
         kept = {"candidates": _leading(candidates), "results": _leading(results)}
+        model = _opening(reply.get("model") or body.get("model") or self._default_model)
+        prompt = _opening(_first_of(body.get, "prompt", "state", "query", "messages", "input"))
+        error = _first_of(reply.get, "error", "message")
         return {
             "time": call.time,
             "duration_ms": round(call.seconds * 1000, 3),
             "route": call.route,
             "status": call.status,
-            "model": _opening(reply.get("model") or body.get("model") or self._default_model),
-            "prompt": _opening(_first_of(body.get, "prompt", "state")),
-            "error": _opening(reply.get("error"), 1000),
+            "model": model,
+            "prompt": prompt,
+            "error": _opening(error["message"] if isinstance(error, dict) else error, 1000),
             **kept,
             "truncated": kept["candidates"] is not candidates or kept["results"] is not results,
+            # The same again, as LocalAI's clients read it.
+            "id": str(next(self._ids)),
+            "timestamp": call.time,
+            "duration": round(call.seconds * 1e9),
+            "type": call.route.rpartition("/")[2],
+            "model_name": model,
+            "backend": "prefixscore",
+            "summary": prompt or "",
+            "data": kept,
         }
 
 
@@ -84,5 +96,9 @@ def _leading(value: Any) -> Any:
     for count, item in enumerate(value.items() if isinstance(value, dict) else value):
         size += len(to_json(item)) + 1
         if size > _BYTES_PER_FIELD:
-            return dict(islice(value.items(), count)) if isinstance(value, dict) else value[:count]
+            return (
+                dict(itertools.islice(value.items(), count))
+                if isinstance(value, dict)
+                else value[:count]
+            )
     return value

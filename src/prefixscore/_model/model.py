@@ -105,6 +105,9 @@ class Model:
 
     def identity(self) -> dict[str, Any]:
         """What decides this model's results, apart from the dtype."""
+        return self.keep("identity", self._identity)
+
+    def _identity(self) -> dict[str, Any]:
         return {
             "model": self.source.name,
             "revision": self.source.fingerprint(),
@@ -246,6 +249,9 @@ class Model:
 
     def check_causal(self) -> None:
         """Refuse any other kind of model, without loading weights."""
+        self.keep("is causal", self._check_causal)
+
+    def _check_causal(self) -> None:
         from prefixscore._model.weights import causal_loaders
 
         with self.loading("config"):

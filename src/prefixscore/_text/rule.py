@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from numbers import Integral
 
 import numpy as np
 
@@ -115,6 +116,20 @@ def text_row(pair: tuple[str, Sequence[str]]) -> TextRow:
     if not candidates:
         raise RowError("no candidates")
     return TextRow(prompt, tuple(candidates))
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def token_ids(value: object, complaint: str) -> Tokens:
+    if not isinstance(value, list | tuple):
+        raise RowError(complaint)
+    if set(map(type, value)) != {int} and not all(map(is_integer, value)):
+        raise RowError(complaint)
+    if value and not 0 <= min(value) <= max(value) < 2**31:
+        raise RowError(f"unknown token: ids run from {min(value)} to {max(value)}")
+    return np.array(value, np.int32)
 
 
 def join_ids(tokenizer: Tokenizer, prompt: Tokens, candidates: Sequence[Tokens]) -> EncodedRow:

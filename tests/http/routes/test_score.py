@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -101,3 +102,26 @@ def test_a_failed_load_is_503_and_traced_and_tried_again(make_app, tiny_model, t
 def test_the_first_model_must_load(make_app, tmp_path):
     with pytest.raises(UsageError, match="no such folder"):
         make_app(tmp_path / "missing")
+
+
+def test_chat_and_the_other_options_and_a_byte_order_mark(client, scorer):
+    row = {"prompt": [{"role": "user", "content": "Late? " * 300}], "candidates": ["no", "no idea"]}
+    options = {
+        "chat": True,
+        "end_turn": True,
+        "system": "Hi",
+        "normalize": "char",
+        "truncate": "left",
+    }
+    body = json.dumps(row | options | {"top_logprobs": 2, "temperature": 0}).encode("utf-8-sig")
+    reply, scores = (
+        client.post("/api/score", content=body).json(),
+        scorer.score(**row, **options, top_logprobs=2),
+    )
+    assert [c["probability"] for c in reply["candidates"]] == near([s.probability for s in scores])
+    rivals = reply["candidates"][0]["tokens"][0]["top_logprobs"]
+    assert [(r["token"], len(r)) for r in rivals] == [
+        (r.token, 3) for r in scores[0].tokens[0].top_logprobs
+    ]
+    assert reply["warnings"] == [*scores.warnings, "unknown field: 'temperature' was ignored"]
+    assert client.post("/api/score", json=row | {"system": "Hi"}).status_code == 400

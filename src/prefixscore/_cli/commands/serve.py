@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,7 +19,11 @@ from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeO
 from prefixscore._model import Model, ModelOptions
 from prefixscore.tasks._decide.head_files import read_head_folder
 
-_SCORE_EXAMPLE = {"prompt": "The capital of Italy is", "candidates": [" Rome", " Paris"]}
+_RERANK_EXAMPLE = {"query": "What is the capital of Italy?", "documents": ["Rome is.", "Oslo is."]}
+_SCORE_EXAMPLE: dict[str, Any] = {
+    "prompt": "The capital of Italy is",
+    "candidates": [" Rome", " Paris"],
+}
 _DECISION_EXAMPLE = {
     "state": "The parcel is nine days late.",
     "questions": [{"type": "boolean", "question": "Is the parcel late?"}],
@@ -85,7 +89,10 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
 
 
 def _curl_line(url: str, endpoint: Endpoint, first: Model) -> str:
-    decides = endpoint.options.head or first.source.file("temperatures.json")  # AgentJev's
-    route, body = ("evaluate", _DECISION_EXAMPLE) if decides else ("score", _SCORE_EXAMPLE)
+    route, body = "api/score", _SCORE_EXAMPLE
+    if endpoint.options.head or first.agentjev_weights:
+        route, body = "api/evaluate", _DECISION_EXAMPLE
+    elif first.is_classifier:
+        route, body = "v2/rerank", _RERANK_EXAMPLE
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if endpoint.api_key else ""
-    return f"curl {shlex.quote(f'{url}/api/{route}')}{key} -d {shlex.quote(json.dumps(body))}"
+    return f"curl {shlex.quote(f'{url}/{route}')}{key} -d {shlex.quote(json.dumps(body))}"

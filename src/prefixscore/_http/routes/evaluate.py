@@ -7,6 +7,7 @@ from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict
 
+from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
 from prefixscore._http.routes.decisions import Content, decide
@@ -68,7 +69,7 @@ class EvaluateReply(TypedDict):
 
 
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
-    router = APIRouter()
+    router = router_for()
 
     @router.post("/api/evaluate")
     async def evaluate(body: EvaluateBody) -> EvaluateReply:

@@ -1,6 +1,5 @@
-"""POST /v1/systemone and GET /v1/models: typed decisions in the shape of typesafe-sdk."""
+"""POST /v1/systemone: typed decisions in the shape of typesafe-sdk."""
 
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
@@ -8,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from typing_extensions import TypedDict
 
 from prefixscore._errors import RowError
-from prefixscore._http.models import DEFAULT_ALIAS, Catalog
+from prefixscore._http.errors import router_for
+from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
 from prefixscore._http.routes.decisions import Content, decide
 from prefixscore.tasks._decide.questions import Answer
@@ -47,8 +47,7 @@ class SystemOneReply(TypedDict):
 
 
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
-    router = APIRouter()
-    started = datetime.now(UTC).date().isoformat()
+    router = router_for()
 
     @router.post("/v1/systemone")
     async def system_one(body: SystemOneBody) -> SystemOneReply:
@@ -60,18 +59,6 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
             "model": served.name,
             "answers": {a["id"]: _their_answer(a, body.questions[a["id"]]) for a in answers},
             "usage": {"input_tokens": tokens.computed_tokens, "output_tokens": 0},
-        }
-
-    @router.get("/v1/models")
-    async def models() -> dict[str, list[dict[str, str]]]:
-        """The names that `model` accepts. `release_date` is the day that the server started."""
-        described = {served.name: "Served by prefixscore." for served in catalog.models}
-        described.setdefault(DEFAULT_ALIAS, f"Another name for {catalog.models[0].name}.")
-        return {
-            "models": [
-                {"name": name, "description": text, "release_date": started}
-                for name, text in described.items()
-            ]
         }
 
     return router

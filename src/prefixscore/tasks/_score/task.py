@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import tee
-from numbers import Integral
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.paths import joint_cost
@@ -188,13 +186,13 @@ class ScoreTask(ChatTask[ScoreRequest]):
         return tuple(f"{self.candidate_prefix}{text}{self.candidate_suffix}{end}" for text in texts)
 
     def _token_ids(self, prompt: Any, candidates: list[Any]) -> tuple[Tokens, list[Tokens]]:
-        ids = _as_ids(
+        ids = rule.token_ids(
             prompt, "bad prompt: expected text or token ids (messages need the chat option)"
         )
         if self.candidate_prefix or self.candidate_suffix or self.normalize == "char":
             raise RowError("bad candidates: token ids have no characters to count or add text to")
         complaint = "bad candidates: after a prompt of token ids, each must be token ids too"
-        return ids, [_as_ids(_as_python(candidate), complaint) for candidate in candidates]
+        return ids, [rule.token_ids(_as_python(candidate), complaint) for candidate in candidates]
 
 
 def _as_python(value: Any) -> Any:
@@ -210,25 +208,11 @@ def _as_list(candidates: Any) -> list[Any]:
     return list(candidates)
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
 def _as_texts(candidates: list[Any]) -> tuple[str, ...]:
     if set(map(type, candidates)) != {str}:
         for index, candidate in enumerate(candidates):
-            if not (isinstance(candidate, str) or _is_integer(candidate)):
+            if not (isinstance(candidate, str) or rule.is_integer(candidate)):
                 kind = "null" if candidate is None else f"a {type(candidate).__name__}"
                 raise RowError(f"bad candidates: candidate {index} is {kind}, not text")
         return tuple(map(str, candidates))
     return tuple(candidates)
-
-
-def _as_ids(value: Any, complaint: str) -> Tokens:
-    if not isinstance(value, list | tuple):
-        raise RowError(complaint)
-    if set(map(type, value)) != {int} and not all(map(_is_integer, value)):
-        raise RowError(complaint)
-    if value and not 0 <= min(value) <= max(value) < 2**31:
-        raise RowError(f"unknown token: ids run from {min(value)} to {max(value)}")
-    return np.array(value, np.int32)

@@ -1,0 +1,253 @@
+"""OpenAI's completions and chat completions, for scoring: they give one new token at most."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException, Response
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic_core import to_json
+
+from prefixscore._engine.paths import Stats
+from prefixscore._errors import or_raise
+from prefixscore._http import guards
+from prefixscore._http.batcher import Job
+from prefixscore._http.errors import router_for
+from prefixscore._http.models import Catalog, ServedModel
+from prefixscore._http.options import Limits
+from prefixscore._scorer import Scorer
+from prefixscore._text.spelling import BROKEN
+from prefixscore._text.tokenizer import Tokenizer
+from prefixscore.tasks._echo import EchoRequest, EchoTask, Prompt, Reading, prompt_texts
+
+Count = Annotated[int, Field(ge=0)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+# For each parameter that would change the result, the values at which it does not.
+_NEUTRAL: Mapping[str, tuple[object, ...]] = {
+    **dict.fromkeys(["n", "best_of"], (1,)),
+    **dict.fromkeys(["temperature", "presence_penalty", "frequency_penalty", "stream"], (0,)),
+    **dict.fromkeys(["stop", "suffix", "logit_bias"], ("", [], {})),
+    "tool_choice": ("auto",),
+    "response_format": ({"type": "text"},),
+}
+_ONLY_FOR_A_NEW_TOKEN = ("temperature", "stop")
+
+
+class Common(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    model: str | None = None
+    max_tokens: Count | None = Field(None, description="0 or 1. A new token is the likeliest.")
+    temperature: float | None = None
+    n: int | None = None
+    stream: bool | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    # These cannot change which token is the likeliest.
+    top_p: float | None = None
+    seed: int | None = None
+    user: str | None = None
+
+    def check(self, new_tokens: int | None, allowed: tuple[int, ...]) -> None:
+        if new_tokens not in allowed:
+            values = " or ".join(map(str, allowed))
+            raise HTTPException(
+                400, f"max_tokens: it must be {values}, as this server scores and does not generate"
+            )
+        for name, neutral in _NEUTRAL.items():
+            value = getattr(self, name, None)
+            if value not in (None, *neutral) and (new_tokens or name not in _ONLY_FOR_A_NEW_TOKEN):
+                usual = to_json(False if name == "stream" else neutral[0]).decode()
+                raise HTTPException(400, f"{name}: only {usual} is supported")
+
+
+class CompletionBody(Common):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"prompt": "It is late", "echo": True, "logprobs": 1, "max_tokens": 0}]
+        }
+    )
+
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
+    best_of: int | None = None
+    suffix: str | None = None
+
+
+class ChatBody(Common):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Late?"}], "max_tokens": 1}]
+        }
+    )
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    response_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # These say only how OpenAI would store, bill or cache the call.
+    store: bool | None = None
+    metadata: dict[str, str] | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+
+class Completion(BaseModel):
+    id: str
+    object: Literal["text_completion", "chat.completion"]
+    created: int
+    model: str
+    choices: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+    router = router_for("openai")
+
+    @router.post("/v1/completions", response_model=Completion)
+    async def completions(body: CompletionBody) -> Response:
+        """With `echo` and `logprobs`, the log-probability of every token of each prompt."""
+        served, given = catalog.find(body.model), body.prompt
+        body.check(body.max_tokens, (0, 1))
+        several = isinstance(given, list) and any(isinstance(one, str | list) for one in given)
+        prompts: list[Any] = list(given) if several else [given]
+        guards.check_paths("prompt", len(prompts), sum(map(guards.length_of, prompts)), limits)
+        task = EchoTask(echo=bool(body.echo) and body.logprobs is not None, top=body.logprobs or 1)
+        tokenizer, read, usage = await _read(served, task, {"prompts": prompts})
+
+        def reply() -> Response:
+            choices = [_choice(tokenizer, *both, body) for both in read]
+            return _reply("text_completion", served, choices, read, usage, body.max_tokens or 0)
+
+        return await asyncio.to_thread(reply)  # a batch can have a hundred thousand tokens
+
+    @router.post("/v1/chat/completions", response_model=Completion)
+    async def chat_completions(body: ChatBody) -> Response:
+        """The likeliest first token of the assistant's reply, and its rivals."""
+        served = catalog.find(body.model)
+        body.check(body.max_completion_tokens or body.max_tokens, (1,))
+        if body.top_logprobs and not body.logprobs:
+            raise HTTPException(400, "top_logprobs: it needs logprobs to be true")
+        task = EchoTask(top=body.top_logprobs or 1, chat_options=body.chat_template_kwargs)
+        messages = [
+            m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages
+        ]
+        tokenizer, read, usage = await _read(
+            served, task, {"messages": messages, "tools": body.tools}
+        )
+        [(_, reading)] = read
+        rivals = [_chat_token(*one) for one in _likeliest(tokenizer, reading.top[-1].tolist())]
+        text, finish = _new_token(tokenizer, reading)
+        logprobs = {"content": [rivals[0] | {"top_logprobs": rivals[: body.top_logprobs or 0]}]}
+        choice = {
+            "message": {"role": "assistant", "content": text},
+            "logprobs": logprobs if body.logprobs else None,
+            "finish_reason": finish,
+        }
+        return _reply("chat.completion", served, [choice], read, usage, 1)
+
+    return router
+
+
+async def _read(
+    served: ServedModel, task: EchoTask, row: dict[str, Any]
+) -> tuple[Tokenizer, list[tuple[Prompt, Reading]], Stats]:
+    prepared: list[EchoRequest] = []
+
+    def prepare(scorer: Scorer) -> list[Job]:
+        prepared.append(or_raise(*scorer.prepare(task, [row])))
+        return [Job(EchoTask(), prepared[0], prepared[0].fans)]  # the request has the options
+
+    [readings], usage = await served.answer(prepare)
+    return await served.tokenizer(), list(zip(prepared[0].prompts, readings, strict=True)), usage
+
+
+def _choice(
+    tokenizer: Tokenizer, prompt: Prompt, reading: Reading, body: CompletionBody
+) -> dict[str, Any]:
+    texts = prompt_texts(tokenizer, prompt)
+    skipped, new, finish = 0 if body.echo else len(texts), "", "length"
+    if body.max_tokens:
+        new, finish = _new_token(tokenizer, reading)
+    choice = {"text": "".join(texts[skipped:]) + new, "logprobs": None, "finish_reason": finish}
+    if body.logprobs is None:
+        return choice
+
+    # A reading's row is for the token after its own, so the prompt's first token has none.
+    values, tops = reading.log_probs[:-1].tolist(), reading.top.tolist()
+    if body.max_tokens:
+        texts.append(next(_likeliest(tokenizer, tops[-1]))[0])
+        values.append(tops[-1][0][0])
+    alternatives: list[dict[str, float] | None] = [None] * bool(body.echo)
+    for text, value, top in zip(texts[len(texts) - len(values) :], values, tops, strict=False):
+        rivals = [*_likeliest(tokenizer, top)][: body.logprobs]
+        listed: dict[str, float] = {}
+        alternatives.append(listed)
+        for rival, log_prob in (*rivals, (text, value)):
+            listed.setdefault(rival, log_prob)  # of tokens with one text, the likeliest
+    choice["logprobs"] = {  # type: ignore[assignment]
+        "tokens": texts[skipped:],
+        "token_logprobs": [None] * bool(body.echo) + values,
+        "top_logprobs": alternatives,
+        "text_offset": [*accumulate(map(len, texts), initial=0)][skipped:-1],
+    }
+    return choice
+
+
+def _likeliest(tokenizer: Tokenizer, top: list[list[float]]) -> Iterator[tuple[str, float]]:
+    return ((tokenizer.speller.alone(int(token)), value) for value, token in zip(*top, strict=True))
+
+
+def _new_token(tokenizer: Tokenizer, reading: Reading) -> tuple[str, str]:
+    """Its text, and the reason to finish."""
+    token = int(reading.top[-1, 1, 0])
+    return (
+        ("", "stop")
+        if token == tokenizer.hf.eos_token_id
+        else (tokenizer.speller.alone(token), "length")
+    )
+
+
+def _chat_token(text: str, log_prob: float) -> dict[str, Any]:
+    return {
+        "token": text,
+        "logprob": log_prob,
+        "bytes": None if BROKEN in text else [*text.encode()],
+    }
+
+
+def _reply(
+    kind: str,
+    served: ServedModel,
+    choices: list[dict[str, Any]],
+    read: list[tuple[Prompt, Reading]],
+    usage: Stats,
+    new_tokens: int,
+) -> Response:
+    given, added = sum(len(prompt.tokens) for prompt, _ in read), new_tokens * len(choices)
+    reply = {
+        "id": f"cmpl-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": served.name,
+        "choices": [{"index": index, **choice} for index, choice in enumerate(choices)],
+        "usage": {
+            "prompt_tokens": given,
+            "completion_tokens": added,
+            "total_tokens": given + added,
+            "prompt_tokens_details": {"cached_tokens": max(given - usage.computed_tokens, 0)},
+        },
+    }
+    return Response(to_json(reply), media_type="application/json")

@@ -1,0 +1,148 @@
+"""POST /v1/decisions: typed decisions in the shape that the openai package sends and reads."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+from typing_extensions import TypedDict
+
+from prefixscore._http.errors import router_for
+from prefixscore._http.models import Catalog
+from prefixscore._http.options import Limits
+from prefixscore._http.routes.decisions import decide
+from prefixscore.tasks._decide.questions import Answer
+
+Parts = str | list[dict[str, Any]]
+_EXAMPLE: dict[str, Any] = {
+    "input": "I was charged twice.",
+    "questions": [{"type": "predicate", "instructions": "Is this about billing?"}],
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Choice(_Strict):
+    value: str | bool
+    description: str | None = None
+
+
+class Level(_Strict):
+    label: str
+    description: str | None = None
+
+
+class TypedQuestion(_Strict):
+    type: Literal["predicate", "choice", "score"]
+    instructions: Parts
+    name: str | None = None
+    choices: list[Choice] = []
+    levels: list[Level] = []
+
+
+class DecisionsBody(_Strict):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    model: str | None = None
+    input: Parts
+    questions: Annotated[list[TypedQuestion], Field(min_length=1, fail_fast=True)]
+    # These say only how OpenAI would cache or attribute the call.
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+
+
+class DecisionsReply(TypedDict):
+    model: str
+    answers: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+    router = router_for("openai")
+
+    @router.post("/v1/decisions")
+    async def decisions(body: DecisionsBody) -> DecisionsReply:
+        """The decisions of /api/evaluate, for the openai package."""
+        served = catalog.find(body.model)
+        questions = [_our_question(number, asked) for number, asked in enumerate(body.questions)]
+        [answers], tokens = await decide(served, {"": (_state(body.input), questions)}, limits)
+        given = tokens.computed_tokens + tokens.cached_tokens
+        return {
+            "model": served.name,
+            "answers": list(map(_their_answer, answers, body.questions)),
+            "usage": {
+                "input_tokens": given,
+                "input_tokens_details": {
+                    "cached_tokens": tokens.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": 0,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": given,
+            },
+        }
+
+    return router
+
+
+def _state(given: Parts) -> object:
+    """A lone message from the user is its text. Any other list is shown to the model as JSON."""
+    if isinstance(given, str):
+        return given
+    items = [
+        {
+            key: _text(v, f"input.{n}") if key in ("content", "output") else v
+            for key, v in item.items()
+        }
+        for n, item in enumerate(given)
+    ]
+    return items[0].get("content") if [item.get("role") for item in items] == ["user"] else items
+
+
+def _text(parts: object, place: str) -> object:
+    if not isinstance(parts, list):
+        return parts
+    texts = []
+    for part in (part if isinstance(part, dict) else {} for part in parts):
+        text = (
+            to_json(part["data"]).decode()
+            if "data" in part
+            else part.get("text", part.get("refusal"))
+        )
+        if not isinstance(text, str):
+            raise HTTPException(
+                400, f"{place}: a part of type {part.get('type')!r:.40} is not text"
+            )
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _our_question(number: int, asked: TypedQuestion) -> dict[str, Any]:
+    return {
+        "type": "boolean" if asked.type == "predicate" else asked.type,
+        "question": _text(asked.instructions, f"questions.{number}.instructions"),
+        "options": [c.description or _spelt(c.value) for c in asked.choices],
+        "levels": [level.description or level.label for level in asked.levels],
+    }
+
+
+def _spelt(value: str | bool) -> str:
+    return value if isinstance(value, str) else str(value).upper()
+
+
+def _their_answer(answer: Answer, asked: TypedQuestion) -> dict[str, Any]:
+    common, shares = {"type": asked.type, "name": asked.name}, [*answer["distribution"].values()]
+    if asked.type == "predicate":
+        return common | {"probability": answer["probability"]}
+    own: dict[str, Any]
+    if asked.type == "choice":
+        entries: list[dict[str, Any]] = [{"value": choice.value} for choice in asked.choices]
+        own = {"choice": asked.choices[int(answer["value"])].value}
+    else:
+        entries = [{"value": n, "label": level.label} for n, level in enumerate(asked.levels)]
+        own = {"score": answer["score"]}
+    listed = [entry | {"probability": share} for entry, share in zip(entries, shares, strict=True)]
+    return common | own | {"confidence": max(shares), "probabilities": listed}

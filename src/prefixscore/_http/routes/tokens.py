@@ -1,0 +1,58 @@
+"""The tokenizer's routes, in the shape that lm-eval's remote tokenizer reads."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field
+
+from prefixscore._http.errors import router_for
+from prefixscore._http.models import Catalog
+from prefixscore._http.options import Limits
+
+_LONGEST_TEXT = 1 << 21  # characters; tokenising takes hundreds of bytes for each
+
+
+class TokenizeBody(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    model: str | None = None
+    prompt: Annotated[str, Field(max_length=_LONGEST_TEXT)]
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    model: str | None = None
+    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+
+
+def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+    router = router_for("openai")
+
+    @router.post("/tokenize")
+    async def tokenize(body: TokenizeBody) -> dict[str, Any]:
+        """A text's token ids. The special tokens that it adds are the opening ones."""
+        tokenizer = await catalog.find(body.model).tokenizer()
+        [tokens] = await asyncio.to_thread(tokenizer.encode, [body.prompt])
+        tokens = tokenizer.with_bos(tokens) if body.add_special_tokens else tokens
+        return {"tokens": tokens.tolist(), "count": len(tokens)}
+
+    @router.post("/detokenize")
+    async def detokenize(body: DetokenizeBody) -> dict[str, str]:
+        """The text that token ids spell."""
+        hf = (await catalog.find(body.model).tokenizer()).hf
+        if (highest := max(body.tokens, default=0)) >= len(hf):
+            raise HTTPException(400, f"tokens: {highest} is outside the vocabulary of {len(hf)}")
+        text = await asyncio.to_thread(hf.decode, body.tokens, clean_up_tokenization_spaces=False)
+        return {"prompt": text}
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(model: str | None = None) -> dict[str, Any]:
+        """The special tokens and the chat template."""
+        hf = (await catalog.find(model).tokenizer()).hf
+        names = "bos_token", "eos_token", "pad_token", "unk_token", "chat_template"
+        return {name: getattr(hf, name) for name in names}
+
+    return router

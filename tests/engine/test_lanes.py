@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.lanes import Lanes
+from prefixscore._engine.lanes import Lanes, open_lanes
 from prefixscore._engine.memory import Budget
 from tests.engine.strategies import branching_paths, make_engine, path, score_paths
 from tests.support import eager_log_probs, near, tiny_module
@@ -58,6 +58,20 @@ def test_lanes_share_the_weights_and_leave_other_threads_as_they_were():
     assert all(a is b for a, b in zip(twin.parameters(), module.parameters(), strict=True))
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize(("threads", "lanes", "cores"), [(8, 8, 1), (12, 6, 2), (64, 8, 8)])
+def test_many_threads_make_wider_lanes(threads, lanes, cores):
+    torch.set_num_threads(threads)
+    opened = open_lanes(Backbone(tiny_module()))
+    assert (opened.count, opened._pool.submit(torch.get_num_threads).result()) == (lanes, cores)
+
+
+def test_wide_lanes_give_eager_results():
+    engine = make_engine(tiny_module(), lanes=10)
+    torch.set_num_threads(10)
+    assert engine.shared.lanes_for(200, 0).count == 5
+    assert_right(engine, LONG)
 
 
 def test_a_thread_count_set_after_loading_is_obeyed():

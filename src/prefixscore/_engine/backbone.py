@@ -99,7 +99,8 @@ class Backbone:
 
     def logits(self, states: Tensor) -> Tensor:
         """The model's own head code, with its scales and caps, run on given hidden states."""
-        output = self._body_output_type(last_hidden_state=states[None])
+        blank = self._blank_output
+        output = type(blank)(last_hidden_state=states[None].to(blank.last_hidden_state.dtype))
         blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
         with _replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
             return self.model(input_ids=blanks, use_cache=False).logits[0]
@@ -122,9 +123,9 @@ class Backbone:
         raise CannotShareError("it gives no cache to copy")
 
     @cached_property
-    def _body_output_type(self) -> Any:
+    def _blank_output(self) -> Any:
         blank = torch.zeros((1, 1), dtype=torch.long, device=self.device)
-        return type(self.body(input_ids=blank, use_cache=False))
+        return self.body(input_ids=blank, use_cache=False)
 
     @cached_property
     def _linear_head(self) -> LinearHead | None:

@@ -122,7 +122,7 @@ class Engine:
         """[paths, tokens]: the logits of those tokens after each path."""
         backbone, states = self.backbone, self.last_hidden(fans)
         with self._turn():
-            pieces = states.to(backbone.device, backbone.dtype).split(128)
+            pieces = states.to(backbone.device).split(128)
             return torch.cat([backbone.logits(p)[:, tokens] for p in pieces]).double().cpu().numpy()
 
     @contextmanager

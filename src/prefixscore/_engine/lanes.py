@@ -1,4 +1,4 @@
-"""How planned passes run: one after another, or side by side with a CPU core each.
+"""How planned passes run: one after another, or side by side on CPU cores of their own.
 
 Cores that split every operation wait for each other after it, and for Python before the next.
 Cores that each run a whole pass do not.
@@ -22,7 +22,7 @@ from prefixscore._engine.ragged import Indices
 from prefixscore._errors import first_line
 
 _log = logging.getLogger(__name__)
-_MOST_LANES = 4  # lanes take turns in Python, and each holds a path's keys and values
+_MOST_LANES = 8  # they take turns in Python, which is about 2% of a pass on a 135M model
 
 
 @dataclass
@@ -50,26 +50,26 @@ def run_in_turn(steps: Iterable[Step], backbone: Backbone) -> Generator[Step, No
 
 
 class Lanes:
-    """Threads that each use one core, and have their own modules over the model's weights."""
+    """Threads that each use `cores` cores, and have their own modules over the model's weights."""
 
-    def __init__(self, backbone: Backbone, count: int) -> None:
-        self.count = count
+    def __init__(self, backbone: Backbone, count: int, cores: int = 1) -> None:
+        self.count, self.threads = count, torch.get_num_threads()
         self._own = threading.local()
         self._pool = ThreadPoolExecutor(count, "prefixscore-lane")
         twins = [_twin(backbone) for _ in range(count)]
-        everyone, threads = threading.Barrier(count), torch.get_num_threads()
+        everyone = threading.Barrier(count)
 
         def settle(twin: Backbone) -> None:
             everyone.wait()  # so that no thread takes two twins
             self._own.backbone = twin
             torch.get_num_threads()  # torch sets a thread up on first use, undoing the next line
-            torch.set_num_threads(1)
+            torch.set_num_threads(cores)
 
         try:
             list(self._pool.map(settle, twins))
         finally:
             everyone.abort()
-            torch.set_num_threads(threads)  # the last call is also the default for new threads
+            torch.set_num_threads(self.threads)  # the last call is the default for new threads
 
     def run(self, steps: Iterable[Step]) -> Generator[Step, None, None]:
         """Give each step back in order, once it has run. None is still running after `close`."""
@@ -97,12 +97,13 @@ class Lanes:
 
 
 def open_lanes(backbone: Backbone) -> Lanes | None:
-    """A lane for each of torch's threads, where that pays."""
+    """A lane for each of torch's threads or, with many of those, for each few."""
     threads = torch.get_num_threads()
-    if backbone.device.type != "cpu" or not 1 < threads <= _MOST_LANES:
+    if backbone.device.type != "cpu" or threads == 1:
         return None
     try:
-        return Lanes(backbone, threads)
+        cores = -(-threads // _MOST_LANES)
+        return Lanes(backbone, threads // cores, cores)
     except Exception as error:  # unknown model code may hold something that cannot be copied
         _log.info("Passes will run one at a time: %s.", first_line(error))
         return None

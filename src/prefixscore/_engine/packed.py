@@ -58,7 +58,7 @@ class PackedMode:
     def lanes_for(self, tokens: int, held: int) -> Lanes | None:
         """The lanes, if they suit `tokens` at once with `held` more carried between passes."""
         # The caller may have changed torch's thread count since the lanes were opened.
-        if not self.lanes or self.lanes.count != torch.get_num_threads():
+        if not self.lanes or self.lanes.threads != torch.get_num_threads():
             return None
         busy = tokens >= self.lanes.count * self.fewest_in_a_lane
         return self.lanes if busy and held <= _MOST_HELD_IN_LANES else None

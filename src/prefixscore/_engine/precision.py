@@ -71,7 +71,9 @@ class InFloat32(TorchFunctionMode):
     def _widen(self, value: Any, *, is_weight: bool = False) -> Any:
         if not (isinstance(value, torch.Tensor) and value.dtype in HALF):
             return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
-        if not (self._noise and (is_weight or isinstance(value, torch.nn.Parameter))):
+        is_weight = is_weight or isinstance(value, torch.nn.Parameter)
+        value = value.to_dense() if value.is_mkldnn else value
+        if not (self._noise and is_weight):
             return value.float()
         lost = 0.37 * torch.finfo(value.dtype).eps  # half a last digit, as a share of the value
         wide = torch.empty_like(value, dtype=torch.float32)

@@ -12,6 +12,8 @@ from prefixscore._engine.forest import Forest
 from prefixscore._engine.head import LinearHead, read_targets
 from prefixscore._engine.ragged import Indices
 
+_MOST_STACKED = 512  # rows of a tile's mask, which is repeated for each head in a stack
+
 
 class TiledKernel:
     name: ClassVar[str] = "tiled"
@@ -51,30 +53,38 @@ class _Tile:
         seen = np.concatenate([seen, np.full(-len(seen) % 16, -1)])
         self._rows, self._queries = rows, queries
         self._keys = upload(columns.take(seen, 1), queries.device)
-        self._biases: dict[Predicate, Tensor] = {}
+        self._biases: dict[tuple[Predicate, int], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        bias, columns = self._bias(rule.predicate, query.dtype), self._keys[0]
         query = query[self._rows].transpose(0, 1)
-        key = key.index_select(0, columns).transpose(0, 1)
-        value = value.index_select(0, columns).transpose(0, 1)
-        if rule.softcap is None and rule.sinks is None:
-            output = F.scaled_dot_product_attention(
-                query[None], key[None], value[None], bias, scale=rule.scale, enable_gqa=True
-            )[0]
-        else:
-            output = _explicit_attention(query, key, value, bias, rule)
-        return output.transpose(0, 1)
+        key = key.index_select(0, self._keys[0]).transpose(0, 1)
+        value = value.index_select(0, self._keys[0]).transpose(0, 1)
+        if rule.softcap is not None or rule.sinks is not None:
+            bias = self._bias(rule.predicate, query.dtype)
+            return _explicit_attention(query, key, value, bias, rule).transpose(0, 1)
+        # The heads that share keys are a quarter faster as one longer run of queries.
+        heads, rows, width = query.shape
+        stack = heads // len(key) if rows * heads // len(key) <= _MOST_STACKED else 1
+        output = F.scaled_dot_product_attention(
+            query.reshape(1, heads // stack, -1, width),
+            key[None],
+            value[None],
+            self._bias(rule.predicate, query.dtype, stack),
+            scale=rule.scale,
+            enable_gqa=True,
+        )
+        return output.reshape(heads, rows, -1).transpose(0, 1)
 
-    def _bias(self, predicate: Predicate, dtype: torch.dtype) -> Tensor:
-        if predicate not in self._biases:
+    def _bias(self, predicate: Predicate, dtype: torch.dtype, stack: int = 1) -> Tensor:
+        if (predicate, stack) not in self._biases:
             row, query_depth = self._queries[:, self._rows, None]
             _, first, stop, key_depth = self._keys[:, None, :]
             zero = row.new_zeros(())
             seen = (first <= row) & (row < stop)
             seen &= predicate(zero, zero, query_depth, key_depth)
-            self._biases[predicate] = torch.where(seen, 0.0, -torch.inf).to(dtype)
-        return self._biases[predicate]
+            bias = torch.where(seen, 0.0, -torch.inf).to(dtype)
+            self._biases[predicate, stack] = bias.repeat(stack, 1)
+        return self._biases[predicate, stack]
 
 
 def _explicit_attention(

@@ -219,14 +219,14 @@ class Model:
         from prefixscore._engine.backbone import Backbone
         from prefixscore._engine.engine import Engine
         from prefixscore._engine.precision import token_drift
-        from prefixscore._engine.products import pack_weights
+        from prefixscore._engine.prepack import prepack
 
         cache_mb = self.options.prefix_cache_mb
         sample = self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0])
         rounded = self.config.dtype not in (self.dtype, torch.bfloat16)
         with self._explained(f"cannot run {self.options.model} on {self.device}"):
-            backbone = Backbone(module.to(self.device))
-            pack_weights(backbone.model, backbone.body)
+            prepack(module.to(self.device))
+            backbone = Backbone(module)
             self.drift = token_drift(backbone, sample, weights_rounded=rounded)
             self.running = Engine(
                 backbone,

@@ -28,7 +28,7 @@ class ModelOptions:
     max_batch_tokens: int | None = option(
         None,
         minimum=1,
-        help="Tokens in the model at once. Default: what fits, to 2048 on a CPU or 16384 on a GPU.",
+        help="Tokens in the model at once. Default: what fits, to 4096 on a CPU or 16384 on a GPU.",
     )
     prefix_cache_mb: float | None = option(
         None,

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+
+from prefixscore import Scorer
+from prefixscore._engine.prepack import prepack
+from prefixscore._engine.products import is_fast
+from tests.engine.strategies import branching_paths, make_engine, score_paths
+from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module
+
+pytestmark = pytest.mark.skipif(not is_fast(torch.float32), reason="needs an x86 CPU")
+needs_bfloat16 = pytest.mark.skipif(not is_fast(torch.bfloat16), reason="needs its instructions")
+
+
+def fused(module):
+    return ["forward" in vars(layer.mlp) for layer in module.model.layers]
+
+
+@pytest.mark.parametrize(("activation", "fuses"), [("silu", True), ("gelu", False)])
+def test_packed_weights_are_the_only_copy_and_give_eager_results(activation, fuses):
+    module, eager = (tiny_module(mlp_bias=True, hidden_act=activation) for _ in range(2))
+    prepack(module)
+    assert sum(weight.is_mkldnn for weight in module.parameters()) == 2 * 7
+    assert module.num_parameters() == eager.num_parameters() and fused(module) == [fuses] * 2
+    engine, paths = make_engine(module, lanes=2), branching_paths()
+    assert engine.shared.lanes
+    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
+        assert scores.log_probs == near(eager_log_probs(eager, p.tokens, p.start))
+
+
+def test_a_clamp_that_only_large_states_reach_is_kept():
+    module = tiny_module()
+    module.model.layers[1].mlp.up_proj.register_forward_hook(lambda *call: call[2].clamp(max=50))
+    prepack(module)
+    assert fused(module) == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_reads_its_own_weights_keeps_them(dtype):
+    module = tiny_module().to(dtype)
+    layer, before = module.model.layers[0].mlp.up_proj, eager_log_probs(module, range(3, 9), 1)
+    layer.register_forward_hook(lambda own, _, output: output + 0 * own.weight[0, 0])
+    prepack(module)
+    assert type(layer) is torch.nn.Linear and {p.dtype for p in module.parameters()} == {dtype}
+    assert eager_log_probs(module, range(3, 9), 1) == before
+
+
+@needs_bfloat16
+def test_a_float32_stream_is_closer_to_float32_than_bfloat16_throughout():
+    exact, packed, plain = (tiny_module(num_hidden_layers=6).bfloat16() for _ in range(3))
+    prepack(packed)
+    assert {p.dtype for p in packed.parameters() if p.dim() > 1} == {torch.bfloat16}
+    errors = []
+    for module in (packed, plain):
+        engine, paths = make_engine(module, lanes=2), branching_paths(200)
+        found = np.concatenate([scores.log_probs for scores in score_paths(engine, paths)])
+        expected = [eager_log_probs(exact.float(), p.tokens, p.start) for p in paths]
+        errors.append(np.abs(found - np.concatenate(expected)).mean())
+        assert engine.method.mode == "shared"
+    assert errors[0] < 0.9 * errors[1]
+
+
+@needs_bfloat16
+@pytest.mark.parametrize(
+    ("kind", "settings", "rung", "packed"),
+    [
+        ("gemma2", {"head_dim": 8}, "forest", True),
+        ("gpt_neox", {}, "forest", True),
+        ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 8}, "forest", False),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "forked", True),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "forked", True),
+    ],
+)
+def test_bfloat16_keeps_each_family_on_its_rung(kind, settings, rung, packed, tmp_path):
+    folder = save_model(tmp_path, tiny_module(kind, initializer_range=0.05, **settings))
+    half, exact = Scorer(folder, dtype="bfloat16"), Scorer(folder)
+    weights = half._model.engine.backbone.model.parameters()
+    assert half.mode_reason.startswith(rung) and any(p.is_mkldnn for p in weights) == packed
+    found, expected = (
+        [s.log_prob for s in one.score(TEXT, [" a", " no way"])] for one in (half, exact)
+    )
+    assert found == pytest.approx(expected, abs=0.1) and 0 < half._model.drift < 0.1

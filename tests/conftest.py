@@ -56,6 +56,17 @@ def shared_ray():
         yield
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=chromium, args=[offline])
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A Hugging Face Hub on 127.0.0.1, with an empty cache."""

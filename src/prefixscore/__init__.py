@@ -3,7 +3,9 @@
 The public API is what `__all__` lists here and in `tasks`, `samples`, `harness` and `serve`.
 """
 
-from prefixscore._errors import RowError, UsageError
+from prefixscore._batch.summary import Summary
+from prefixscore._errors import RowError, RunError, UsageError
+from prefixscore._run import run
 from prefixscore._scorer import ModelInfo, Scorer
 from prefixscore.tasks._score.results import CandidateScore, Scores, TokenScore
 
@@ -11,8 +13,11 @@ __all__ = [
     "CandidateScore",
     "ModelInfo",
     "RowError",
+    "RunError",
     "Scorer",
     "Scores",
+    "Summary",
     "TokenScore",
     "UsageError",
+    "run",
 ]

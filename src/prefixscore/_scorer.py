@@ -1,16 +1,18 @@
 """The one class that Python programs, the batch pool and the HTTP endpoint all run."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import pyarrow as pa
 
 from prefixscore._engine.paths import Method, Stats
-from prefixscore._errors import RowError, or_raise
+from prefixscore._errors import RowError, UsageError, or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
+from prefixscore._table.batches import with_results
 from prefixscore._table.run import run_table
 from prefixscore._table.schedules import Overlapped, Schedule, in_turn
 from prefixscore._table.task import Prepared, Row, Task
@@ -20,6 +22,11 @@ from prefixscore.tasks._rerank.task import RerankTask
 from prefixscore.tasks._score.ranking import Normalize
 from prefixscore.tasks._score.results import Scores, score_requests
 from prefixscore.tasks._score.task import ScoreTask
+
+if TYPE_CHECKING:
+    import torch
+
+_Table = TypeVar("_Table")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,16 +47,18 @@ class ModelInfo(Method):
 class Scorer:
     """A loaded model that scores candidates, computing each shared prefix once.
 
-    `model` is a Hub name or a folder. `task` says what calling the scorer on a table does, by
-    default `ScoreTask()`, or `DecideTask()` where there is a head: the folder `head`, or an
-    AgentJev checkpoint's own. The other arguments are the command line's flags of the same names.
+    `model` is a Hub name, a folder, or a transformers model in memory with its `tokenizer`. `task`
+    says what calling the scorer on a table does, by default `ScoreTask()`, or `DecideTask()` where
+    there is a head: the folder `head`, or an AgentJev checkpoint's own. The other arguments are
+    the command line's flags of the same names.
     A model that cannot be used raises `UsageError`.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: "str | os.PathLike[str] | torch.nn.Module",
         *,
+        tokenizer: Any = None,
         task: Task[Any] | None = None,
         head: str | os.PathLike[str] | None = None,
         revision: str | None = None,
@@ -63,7 +72,7 @@ class Scorer:
         prefix_cache_mb: float | None = None,
     ) -> None:
         options = ModelOptions(
-            model=os.fspath(model),
+            model=os.fspath(model) if isinstance(model, str | os.PathLike) else "",
             revision=revision,
             adapter=os.fspath(adapter) if adapter else None,
             adapter_revision=adapter_revision,
@@ -74,7 +83,14 @@ class Scorer:
             max_batch_tokens=max_batch_tokens,
             prefix_cache_mb=prefix_cache_mb,
         )
-        self._model = Model(options)
+        if isinstance(model, str | os.PathLike):
+            if tokenizer is not None:
+                raise UsageError("tokenizer= is for a model in memory; a checkpoint has its own")
+            self._model = Model(options)
+        else:
+            from prefixscore._model.borrowed import BorrowedModel
+
+            self._model = BorrowedModel(model, tokenizer, options)
         self._decider = task if isinstance(task, DecideTask) else DecideTask()
         if head is not None:
             self._decider = replace(self._decider, head=os.fspath(head))
@@ -86,10 +102,11 @@ class Scorer:
         tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
         if self._decider.questions is not None:  # `decide` is given its own
             self._decider = replace(self._decider, questions=None)
-        for needed in tasks:
-            needed.check(self._model)
-        for needed in tasks:
-            needed.load(self._model)
+        with self._model.in_use():
+            for needed in tasks:
+                needed.check(self._model)
+            for needed in tasks:
+                needed.load(self._model)
         on_gpu = self._model.running and self._model.device.type == "cuda"
         self._schedule: Schedule = Overlapped() if on_gpu else in_turn
 
@@ -156,38 +173,72 @@ class Scorer:
             chat_template=chat_template,
             candidates=candidates,  # type: ignore[arg-type]
         )
-        [request] = self.prepare(task, [{"prompt": prompt, "tools": tools, "baseline": baseline}])
-        return or_raise(*score_requests(self._model, [or_raise(request)]))
+        with self._model.in_use():
+            request = self._one(task, {"prompt": prompt, "tools": tools, "baseline": baseline})
+            return or_raise(*score_requests(self._model, [request]))
 
     def decide(
         self, state: str | Mapping[str, Any] | Sequence[Any], questions: Sequence[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
         """Answer typed questions about `state`, in order. A bad one raises `RowError`."""
         task = self._decider
-        [request] = self.prepare(
-            task, [{task.state_column: state, task.questions_column: questions}]
-        )
-        return or_raise(*decide_requests(self._model, [or_raise(request)]))
+        with self._model.in_use():
+            request = self._one(task, {task.state_column: state, task.questions_column: questions})
+            for text in request.warnings if request.head else ():
+                warnings.warn(text, stacklevel=2)
+            return or_raise(*decide_requests(self._model, [request]))
 
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
         """Each document's relevance to `query`. The options are those of `RerankTask`."""
         own = self._task if isinstance(self._task, RerankTask) else RerankTask()
         task = replace(own, **options)
-        [request] = self.prepare(
-            task, [{task.query_column: query, task.documents_column: documents}]
-        )
-        return or_raise(*task.run(self._model, [or_raise(request)]))["relevance"]
+        with self._model.in_use():
+            request = self._one(task, {task.query_column: query, task.documents_column: documents})
+            return or_raise(*task.run(self._model, [request]))["relevance"]
 
-    def __call__(self, table: pa.Table) -> pa.Table:
-        """`table` with the task's columns added. A bad row gets an `error` and null results."""
-        return run_table(self._task, self._model, table, self._schedule)
+    @overload
+    def __call__(
+        self, table: Mapping[str, Any], *, task: Task[Any] | None = None
+    ) -> dict[str, Any]: ...
+    @overload
+    def __call__(
+        self, table: Sequence[Row], *, task: Task[Any] | None = None
+    ) -> list[dict[str, Any]]: ...
+    @overload
+    def __call__(self, table: _Table, *, task: Task[Any] | None = None) -> _Table: ...
+    def __call__(self, table: Any, *, task: Task[Any] | None = None) -> Any:
+        """`table` with the task's columns added. A bad row gets an `error` and null results.
+
+        It is an Arrow table, a pandas frame, a dict of columns or a list of rows, and the same kind
+        comes back. `task` replaces the scorer's own for this call.
+        """
+        if isinstance(task, DecideTask) and task.head is None:
+            task = replace(task, head=self._decider.head)
+        chosen = task or self._task
+
+        def run(rows: pa.Table) -> pa.Table:
+            with self._model.in_use():
+                if task or not self._model.owns_weights:
+                    self._ready(chosen.for_columns(rows.column_names))
+                return run_table(chosen, self._model, rows, self._schedule)
+
+        return with_results(table, chosen, run)
 
     def prepare(self, task: Task[Prepared], rows: Iterable[Row]) -> list[Prepared | RowError]:
         """`task.prepare` on this model, for callers that gather their own batches."""
-        task.check(self._model)
-        task.load(self._model)
-        return list(task.prepare(self._model, rows))
+        with self._model.in_use():
+            self._ready(task)
+            return list(task.prepare(self._model, rows))
 
     def run(self, task: Task[Prepared], rows: Sequence[Prepared]) -> Any:
         """`task.run` on this model: one batch of prepared rows, which share their prefixes."""
-        return task.run(self._model, rows)
+        with self._model.in_use():
+            results = task.run(self._model, rows)
+            return iter(list(results)) if isinstance(results, Iterator) else results
+
+    def _ready(self, task: Task[Any]) -> None:
+        task.check(self._model)
+        task.load(self._model)
+
+    def _one(self, task: Task[Prepared], row: Row) -> Prepared:
+        return or_raise(*self.prepare(task, [row]))

@@ -35,7 +35,7 @@ def log_probs(table):
 def assert_complete(output, scorer, count):
     """Every row once and in order, every file readable, and the scores of an undisturbed run."""
     others = [file.name for file in output.iterdir() if not file.name.startswith("part-")]
-    assert sorted(others) == ["_SUCCESS", "_manifest.json"]
+    assert sorted(others) == ["_SUCCESS", "_manifest.json", "_summary.json"]
     table = pq.read_table(output)
     assert table["id"].to_pylist() == table["source_row"].to_pylist() == list(range(count))
     assert log_probs(table) == near(log_probs(scorer(some_rows(count))))

@@ -33,7 +33,8 @@ def test_the_output_opens_in_the_usual_tools(score, rows, out, scorer):
     assert_complete(out, scorer, 20)
     assert len(written(out)) == 4
     columns = ["id", "prompt", "candidates", "source_file", "source_row"]
-    assert list(pd.read_parquet(out).columns) == [*columns, "scores", "best", "warnings", "error"]
+    columns += ["scores", "best", "best_candidate", "warnings", "error"]
+    assert list(pd.read_parquet(out).columns) == columns
     assert pl.read_parquet(out / "*.parquet")["id"].to_list() == list(range(20))
     assert duckdb.sql(f"select count(best) from '{out}/*.parquet'").fetchall() == [(20,)]
     manifest = json.loads((out / "_manifest.json").read_text())

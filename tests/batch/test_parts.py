@@ -68,8 +68,8 @@ def test_one_part_is_stored_while_the_next_is_computed_and_no_third_is_begun(
     computed, changed, at_risk = [], threading.Condition(), []
     compute, store = Engine.score, OutputFolder.write_part
 
-    def counted(engine, fans):
-        scores = compute(engine, fans)
+    def counted(engine, fans, top):
+        scores = compute(engine, fans, top)
         with changed:
             computed.extend(fans)
             at_risk.append(len(computed) - 10 * len(written(tmp_path / "out")))

@@ -1,6 +1,7 @@
 """GPU pools, rehearsed on two nodes with a logical GPU each. All runs but the GPU's kernels."""
 
 import contextlib
+import json
 import re
 import signal
 import subprocess
@@ -31,7 +32,7 @@ print(ray.cluster_resources()["GPU"] - ray.available_resources().get("GPU", 0))
 """
 DEADLY_JOB = """
 import os, signal, sys
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._cli.batch import run_batch
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
@@ -66,7 +67,9 @@ def assert_as_without_ray(cli, rows, tiny_model, tmp_path):
         flags = ["--model", tiny_model, "--device", "cpu", "--rows-per-part", 10, "--no-ray"]
         assert cli("score", rows, alone, *flags).status == 0
         assert {file.name for file in output.iterdir()} == {file.name for file in alone.iterdir()}
-        assert (output / "_manifest.json").read_text() == (alone / "_manifest.json").read_text()
+        manifests = (json.loads((one / "_manifest.json").read_text()) for one in (output, alone))
+        on_ray, in_process = (manifest | {"began": None} for manifest in manifests)
+        assert on_ray == in_process
         ours, theirs = pq.read_table(output), pq.read_table(alone)
         assert ours.drop_columns("scores") == theirs.drop_columns("scores")
         assert log_probs(ours) == near(log_probs(theirs))

@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import boto3
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
 from moto.server import ThreadedMotoServer
 
-from prefixscore._batch.job import JobOptions
+import prefixscore
+from prefixscore._batch.options import JobOptions
 from prefixscore._cli.batch import run_batch
 from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
-from tests.batch.jobs import log_probs, save_rows, some_rows, written
+from tests.batch.jobs import assert_complete, log_probs, save_rows, some_rows, written
 from tests.support import near
 
 
@@ -52,6 +54,26 @@ def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
     assert cli("score", rows, out, "--model", tiny_model, "--no-ray").status == 0
     assert finished.items() < written(out).items()
     assert log_probs(pq.read_table(out)) == near(log_probs(scorer(some_rows(20))))
+
+
+def test_the_job_outlives_the_helper_that_counts_attempts(shared_ray, tiny_model, tmp_path, scorer):
+    @dataclass(frozen=True, kw_only=True)
+    class Watched(ScoreTask):
+        def tally(self, table):
+            if table["id"][0].as_py() == 5:
+                raylet = psutil.Process().parent()
+                [helper] = (p for p in raylet.children() if "Attempts" in "".join(p.cmdline()))
+                helper.kill()
+                return {"killed": 1}
+            return {}
+
+        def metrics(self, totals):
+            return dict(totals)
+
+    rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
+    summary = prefixscore.run(rows, out, model=tiny_model, task=Watched(), rows_per_part=5)
+    assert summary.metrics == {"killed": 1}
+    assert_complete(out, scorer, 20)
 
 
 @pytest.fixture
@@ -117,6 +139,13 @@ GPUS = [{"CPU": 0}, {"CPU": 8, "GPU": 1}, {"CPU": 32, "GPU": 4}]
 )
 def test_the_pool_fits_the_cluster(nodes, device, options, can_grow, pool):
     assert plan_pool(nodes, device, JobOptions(**options), can_grow=can_grow) == pool
+
+
+@pytest.mark.parametrize(("gigabytes", "actors", "cpus"), [(1, 8, 8), (32, 2, 32), (500, 1, 64)])
+def test_a_large_model_gets_fewer_and_wider_actors(gigabytes, actors, cpus):
+    node = {"CPU": 64, "memory": 90e9}
+    pool = plan_pool([node], "cpu", JobOptions(), gigabytes * 1e9, can_grow=False)
+    assert pool == Pool(actors, actors, cpus, 0)
 
 
 def test_a_gpu_that_can_never_come_is_not_waited_for():

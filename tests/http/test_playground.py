@@ -1,33 +1,22 @@
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from prefixscore import Scorer
 from prefixscore._http.options import ServeOptions
 from tests.support import CASES
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 KEY = "sesame"
 MARKUP = "<img src=x onerror=alert(1)> it's $HOME"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 
 @pytest.fixture(scope="module")
 def url(make_app, listening, tiny_model):
     with listening(make_app(tiny_model, CASES / "decision_tiny", api_key=KEY)) as address:
         yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[offline])
 
 
 @pytest.fixture

@@ -3,13 +3,12 @@
 import json
 import re
 from contextlib import suppress
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._batch.manifest import FORMAT_VERSION, Manifest
+from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.scan import Inputs, RowReader
@@ -17,13 +16,18 @@ from prefixscore._model import Model
 from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
 from prefixscore._text.chat import Chat, Slot
+from prefixscore.tasks._score.task import ScoreTask
+
+
+def in_format_of(stored: Manifest, task: Task[Any]) -> Task[Any]:
+    """The task with the columns that the stored job has."""
+    is_earlier = stored.format_version < 3 and isinstance(task, ScoreTask)
+    return task.for_columns([task.column_prefix + "best_candidate"]) if is_earlier else task
 
 
 def check_same_rules(
-    stored: Manifest, output: OutputFolder, inputs: Inputs, model: Model, task: Task[Any]
+    stored: Manifest, output: OutputFolder, inputs: Inputs, task: Task[Any], model: Model
 ) -> None:
-    if stored.format_version == FORMAT_VERSION:
-        return
     cause = _rounded_logits(stored, model) or _other_model(model)
     reader = RowReader(inputs)
     for part in range(stored.parts):
@@ -84,7 +88,8 @@ def _other_chat(table: pa.Table, model: Model, task: Task[Any]) -> str | None:
         return "whose chat template printed the date of each part"
     if not chats:
         return None
-    earlier: Any = copy(model)
+    earlier: Any = object.__new__(Model)
+    vars(earlier).update(vars(model))
     earlier.chat = lambda *_: _GenerationPrompt(model.tokenizer.hf)
     pairs = zip(prepared_rows(task, earlier, table), prepared_rows(task, model, table), strict=True)
     if any(_tokens(then) != _tokens(now) for then, now in pairs):

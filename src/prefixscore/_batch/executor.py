@@ -1,16 +1,21 @@
 """Where the stages run."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import pyarrow as pa
 
 from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
+from prefixscore._batch.sorting import Sort, sort_in_process
 from prefixscore._batch.stages import PartReader, PartScorer, Plan
+from prefixscore._inputs.spread import Item, Result, in_threads
 from prefixscore._model import Model
+
+_LITTLE = 4 << 20  # bytes that are read sooner than a cluster starts
 
 
 class Executor(Protocol):
@@ -21,8 +26,29 @@ class Executor(Protocol):
     @property
     def computes_on_gpu(self) -> bool: ...
 
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]: ...
+
+    def sort(self, sort: Sort) -> Iterator[pa.Table]:
+        """Sort and store the rows, and yield each run's receipt, in any order."""
+
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         """Read, score and write the parts, and yield each one's receipt, in any order."""
+
+
+@dataclass
+class Workers:
+    """A job's executor, which starts when it is first needed. It is also the job's `Spread`."""
+
+    start: Callable[[], Executor]
+
+    @cached_property
+    def executor(self) -> Executor:
+        return self.start()
+
+    def __call__(
+        self, work: Callable[[Item], Result], items: Sequence[Item], size: int
+    ) -> list[Result]:
+        return self.executor.map(work, items) if size > _LITTLE else in_threads(work, items)
 
 
 @dataclass(frozen=True)
@@ -39,6 +65,12 @@ class InProcess:
     @property
     def computes_on_gpu(self) -> bool:
         return self.model.device.type == "cuda"
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return in_threads(work, items)
+
+    def sort(self, sort: Sort) -> Iterator[pa.Table]:
+        return sort_in_process(sort)
 
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         read = PartReader(plan.inputs, plan.manifest)

@@ -11,7 +11,8 @@ from prefixscore._errors import UsageError
 from prefixscore._options import flag
 
 FORMAT_VERSION = 3
-"""Version 1 has no `kernel` and no `encoding` of an input, and 2 no `began`. See corrections.py."""
+"""Version 1 has no `kernel` and no `encoding` of an input. Versions 1 and 2 have no `began`, no
+summary and no `best_candidate`, and hash every file whole. See corrections.py."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 

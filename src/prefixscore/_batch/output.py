@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +17,7 @@ from prefixscore._batch.manifest import Manifest
 from prefixscore._errors import RunError, UsageError, first_line
 from prefixscore._inputs.locations import SHARE_ADVICE, Location
 
-MANIFEST, SUCCESS = "_manifest.json", "_SUCCESS"
+MANIFEST, SUMMARY, SUCCESS = "_manifest.json", "_summary.json", "_SUCCESS"
 _JOB_KEY = "prefixscore.job"
 _TEMPORARY = re.compile(r"\.prefixscore-[0-9a-f]{32}\.tmp")
 
@@ -61,16 +63,38 @@ class OutputFolder:
         with file.fs.open_input_stream(file.path) as stream:
             return Manifest.from_json(stream.read(), str(file))
 
+    def read_json(self, name: str) -> Any:
+        """None if the file is missing or damaged."""
+        with contextlib.suppress(OSError, ValueError), (self.location / name).open() as stream:
+            return json.loads(stream.read())
+
+    def size_of_parts(self) -> int:
+        parts = (info for info in self.location.children() if info.base_name.startswith("part-"))
+        return sum(info.size or 0 for info in parts)
+
     def read_part(self, manifest: Manifest, part: int) -> pa.Table | None:
         """A finished part; None if it is missing, damaged or another job's."""
+        try:
+            with self.open_part(manifest, part) as parquet:
+                return parquet.read()
+        except UsageError:
+            return None
+
+    @contextlib.contextmanager
+    def open_part(self, manifest: Manifest, part: int) -> Iterator[pq.ParquetFile]:
         file = self.location / part_name(part, manifest.parts)
         try:
             with file.fs.open_input_file(file.path) as source:
-                parquet = pq.ParquetFile(source, page_checksum_verification=True)
-                stamp = (parquet.metadata.metadata or {}).get(_JOB_KEY.encode())
-                return parquet.read() if stamp == manifest.job_id.encode() else None
-        except (OSError, pa.ArrowException):
-            return None
+                parquet = pq.ParquetFile(
+                    source, page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False
+                )
+                if (parquet.metadata.metadata or {}).get(
+                    _JOB_KEY.encode()
+                ) != manifest.job_id.encode():
+                    raise UsageError(f"{file} is another job's; run this job's command again")
+                yield parquet
+        except (OSError, pa.ArrowException) as error:
+            raise UsageError(f"{file} is missing or damaged; run its command again") from error
 
     def write_part(self, manifest: Manifest, part: int, table: pa.Table) -> None:
         if self.location.is_local and not (self.location / MANIFEST).info().is_file:
@@ -108,13 +132,13 @@ class OutputFolder:
     def remove_job(self, manifest: Manifest) -> None:
         # The manifest goes last, so that whatever a crash leaves is still known to be ours.
         parts = [part_name(part, manifest.parts) for part in range(manifest.parts)]
-        self.remove([SUCCESS, *parts, MANIFEST])
+        self.remove([SUCCESS, SUMMARY, *parts, MANIFEST])
 
     def remove_temporaries(self) -> None:
         self.remove(list(filter(_TEMPORARY.fullmatch, self.names())))
 
     def _write_and_rename(self, path: str, data: bytes | pa.Buffer) -> None:
-        temporary = f"{self.location.path}/.prefixscore-{uuid.uuid4().hex}.tmp"
+        temporary = f"{self.location.path}/{temporary_name(uuid.uuid4().hex)}"
         try:
             with open(temporary, "wb") as file:
                 file.write(data)
@@ -124,6 +148,11 @@ class OutputFolder:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(temporary)
+
+
+def temporary_name(digits: str) -> str:
+    """For a hidden file that goes when the job is done. It takes 32 hexadecimal digits."""
+    return f".prefixscore-{digits}.tmp"
 
 
 def part_name(part: int, parts: int) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from prefixscore._batch.summary import Line
 from prefixscore._engine.paths import Fan
 from prefixscore._errors import RowError
 from prefixscore._inputs.locations import parse_location
@@ -18,13 +19,11 @@ from prefixscore.tasks._audio.sample import AudioSample
 
 _ROWS, _CANDIDATES, _CHARACTERS = 3, 8, 1200
 
-Line = tuple[str, str]
-
 
 def preview(source: str, model: Model, task: Task[Any], options: InputOptions) -> Iterator[Line]:
     """Labelled lines. A scored token stands between the marks ⟦ and ⟧."""
     options = replace(options, limit=options.limit or _ROWS)
-    inputs = scan_inputs(parse_location(source), task, options=options, fingerprint=False)
+    inputs = scan_inputs(parse_location(source), task, options=options)
     task = task.for_columns(inputs.schema.names)
     task.check(model)
     rows = prepared_rows(task, model, RowReader(inputs).read(range(inputs.rows)))

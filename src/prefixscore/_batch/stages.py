@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
-from prefixscore._batch.summary import Summary, summarize
+from prefixscore._batch.totals import Totals, totals_of
 from prefixscore._engine.paths import Method
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import ModelOptions
@@ -75,18 +75,18 @@ class PartScorer(Scorer):
         self._reported: Counter[str] = Counter()
         self._reporting = threading.Lock()
 
-    def __call__(self, parcel: pa.Table) -> pa.Table:
+    def __call__(self, parcel: pa.Table) -> pa.Table:  # type: ignore[override]
         part, started = part_of(parcel), time.time()
         table = super().__call__(pa.ipc.open_stream(parcel["rows"][0].as_buffer()).read_all())
         self._output.write_part(self._manifest, part, table)
-        summary = summarize(self._task, table)
-        summary.method, summary.started = self._model.method, started
-        summary.notes = self._model.notes
+        totals = totals_of(self._task, table)
+        totals.method, totals.started = self._model.method, started
+        totals.notes = self._model.notes
         with self._reporting:
-            summary.tokens = Counter(asdict(self.stats)) - self._reported
-            self._reported += summary.tokens
-        fields = vars(summary) | {"method": asdict(summary.method)}
-        return pa.table({"part": [part], "summary": [json.dumps(fields)]})
+            totals.tokens = Counter(asdict(self.stats)) - self._reported
+            self._reported += totals.tokens
+        fields = vars(totals) | {"method": asdict(totals.method)}
+        return pa.table({"part": [part], "totals": [json.dumps(fields)]})
 
 
 def part_of(table: pa.Table) -> int:
@@ -95,6 +95,6 @@ def part_of(table: pa.Table) -> int:
     return part
 
 
-def read_receipt(receipt: pa.Table) -> tuple[int, Summary]:
-    fields = json.loads(receipt["summary"][0].as_py())
-    return part_of(receipt), Summary(**fields | {"method": Method(**fields["method"])})
+def read_receipt(receipt: pa.Table) -> tuple[int, Totals]:
+    fields = json.loads(receipt["totals"][0].as_py())
+    return part_of(receipt), Totals(**fields | {"method": Method(**fields["method"])})

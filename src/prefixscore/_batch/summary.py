@@ -1,63 +1,123 @@
-"""What a job did, added up part by part."""
+"""What a job comes to: as figures, as `_summary.json`, and as lines to read."""
 
-from collections import Counter
+import json
+import math
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
+from prefixscore._batch.manifest import Manifest
+from prefixscore._batch.output import SUCCESS, SUMMARY, OutputFolder
+from prefixscore._batch.totals import Totals
 from prefixscore._engine.paths import Method
+from prefixscore._errors import RunError
 from prefixscore._table.task import Task
 
+FORMAT_VERSION = 1
+_FIRST_MANIFEST_WITH_ONE = 3
 
-@dataclass
+Line = tuple[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Summary:
-    rows: int = 0
-    failures: Counter[str] = field(default_factory=Counter)
+    """What a job came to. As text, it is what the command line prints."""
+
+    rows: int
+    """All of them, with those that failed."""
+    failed: int
+    metrics: dict[str, float]
+    failures: dict[str, int]
     """Failed rows by cause."""
-    examples: dict[str, str] = field(default_factory=dict)
-    """For each cause, one row that had it."""
-    warnings: Counter[str] = field(default_factory=Counter)
-    tally: Counter[str] = field(default_factory=Counter)
-    """The task's own sums."""
-    tokens: Counter[str] = field(default_factory=Counter)
-    """The engine's stats, for this run alone."""
-    method: Method = field(default_factory=Method)
-    notes: list[str] = field(default_factory=list)
-    """What was amiss when the model loaded."""
-    resumed_rows: int = 0
-    started: float = float("inf")
-    """When the first part of this run reached a loaded model, in seconds since the epoch."""
+    warnings: dict[str, int]
+    _lines: list[Line] = field(repr=False, compare=False)
 
-    def add(self, other: "Summary") -> None:
-        self.rows += other.rows
-        for name in ("failures", "warnings", "tally", "tokens"):
-            getattr(self, name).update(getattr(other, name))
-        self.examples = other.examples | self.examples
-        self.notes += [note for note in other.notes if note not in self.notes]
-        self.started = min(self.started, other.started)
-        # Among actors that differ, one that fell back is the one to hear of.
-        if other.method.mode and not self.method.fallback:
-            self.method = other.method
+    def __str__(self) -> str:
+        return aligned(self._lines)
 
 
-def summarize(task: Task[Any], table: pa.Table) -> Summary:
-    """The summary of one output table."""
-    names = [task.column_prefix + name for name in ("error", "source_file", "source_row")]
-    failed = table[names[0]].is_valid()
-    summary = Summary(len(table), tally=task.tally(table.filter(pc.invert(failed))))
-    for error, file, row in zip(
-        *table.select(names).filter(failed).to_pydict().values(), strict=True
-    ):
-        summary.failures[_cause(error)] += 1
-        summary.examples.setdefault(
-            _cause(error), f"row {row} of {file}{error.removeprefix(_cause(error))}"
-        )
-    warnings = pc.list_flatten(table[task.column_prefix + "warnings"])
-    summary.warnings.update(map(_cause, warnings.to_pylist()))
-    return summary
+def summary_of(task: Task[Any], totals: Totals, last_lines: Iterable[Line] = ()) -> Summary:
+    lines = [*result_lines(task, totals), *_work_lines(totals), *last_lines]
+    return Summary(**_figures(task, totals), _lines=lines)
 
 
-def _cause(message: str) -> str:
-    return message.partition(":")[0]
+def summary_document(task: Task[Any], totals: Totals) -> dict[str, Any]:
+    gold = {name: getattr(task, name, None) for name in ("gold_column", "gold_format")}
+    return {"format_version": FORMAT_VERSION, **_figures(task, totals), **gold}
+
+
+def as_json(document: Any) -> str:
+    """JSON has no infinity, so a perplexity that overflows is null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(finite, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(document), indent=1)
+
+
+def store_summary(
+    output: OutputFolder, manifest: Manifest, task: Task[Any], totals: Totals
+) -> None:
+    """A finished job's file stays as it is, unless this run judges it by other gold."""
+    if manifest.format_version < _FIRST_MANIFEST_WITH_ONE:
+        return
+    document = summary_document(task, totals)
+    if SUCCESS not in output.names():
+        output.write(SUMMARY, as_json(document).encode())
+        return
+    stored = output.read_json(SUMMARY) or {}
+    then, now = ([one.get("gold_column"), one.get("gold_format")] for one in (stored, document))
+    if not stored or (then != now and now not in ([None, "auto"], [None, None])):
+        with suppress(RunError):  # a folder that is read-only still reports
+            output.write(SUMMARY, as_json(document).encode())
+
+
+def result_lines(task: Task[Any], totals: Totals) -> list[Line]:
+    failed = totals.failures.total()
+    rows = f"{totals.rows - failed:,} done, {failed:,} failed"
+    if totals.resumed_rows:
+        rows += f" ({totals.resumed_rows:,} of these in an earlier run)"
+    lines = [("Rows", rows)]
+    for cause, count in totals.failures.most_common():
+        lines.append(("Failed", f"{count:,} {cause}, such as {totals.examples[cause]}"))
+    lines += [("Warning", f"{count:,} {cause}") for cause, count in totals.warnings.most_common()]
+    return [*lines, *task.report(totals.tally)]
+
+
+def method_lines(method: Method) -> list[Line]:
+    texts = {
+        "Mode": method.mode and f"{method.mode}: {method.reason}",
+        "Kernel": method.kernel,
+        "Warning": method.fallback,
+    }
+    return [(label, text) for label, text in texts.items() if text]
+
+
+def aligned(lines: Iterable[Line]) -> str:
+    lines = list(lines)
+    width = max((len(label) for label, _ in lines), default=0)
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in lines)
+
+
+def _figures(task: Task[Any], totals: Totals) -> dict[str, Any]:
+    return {
+        "rows": totals.rows,
+        "failed": totals.failures.total(),
+        "metrics": task.metrics(totals.tally),
+        "failures": dict(sorted(totals.failures.items())),
+        "warnings": dict(sorted(totals.warnings.items())),
+    }
+
+
+def _work_lines(totals: Totals) -> list[Line]:
+    lines = method_lines(totals.method)
+    if totals.method.mode and (computed := totals.tokens["computed_tokens"]):
+        paths, cached = totals.tokens["path_tokens"], totals.tokens["cached_tokens"]
+        saved = f"{computed:,} computed ({paths / computed:.1f} times fewer)"
+        lines.append(("Tokens", f"{paths:,} in paths, {saved}, {cached:,} from the cache"))
+    return [*lines, ("Hint", totals.hint)] if totals.hint else lines

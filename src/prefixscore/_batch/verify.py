@@ -83,7 +83,7 @@ def verify_model(
 
 
 def first_rows(source: str, task: ScoreTask, options: InputOptions) -> pa.Table:
-    inputs = scan_inputs(parse_location(source), task, options=options, fingerprint=False)
+    inputs = scan_inputs(parse_location(source), task, options=options)
     return RowReader(inputs).read(range(inputs.rows))
 
 

@@ -2,11 +2,10 @@
 
 import logging
 import os
-import threading
 import warnings
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -14,45 +13,93 @@ import ray
 import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._batch.output import MANIFEST
 from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
-from prefixscore._batch.stages import PartReader, PartScorer, Plan, part_of
-from prefixscore._cluster.pool import plan_pool
-from prefixscore._cluster.worker import settle
+from prefixscore._batch.sorting import KEY, Sort
+from prefixscore._batch.stages import PartReader, Plan
+from prefixscore._cluster.actor import TRIES_PER_PART, Attempts, DeadlyPartError, ScorerActor
+from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError, first_line
 from prefixscore._inputs.locations import SHARE_ADVICE
-from prefixscore._model import ModelOptions
+from prefixscore._inputs.spread import Item, Result
+from prefixscore._model import Model, quiet_libraries
 
-_TRIES_PER_PART = 3
 # Ray spends a retry every 5 s while an actor is out of reach, so these last for an hour.
 _RETRIES = {"max_restarts": 32, "max_task_retries": 720}
+_MOST_TASKS = 2048
 
 
 class RayExecutor:
-    def __init__(self, device: str, options: JobOptions, *, private: bool) -> None:
-        self._private = private
-        self._nodes = [node for node in ray.nodes() if node["Alive"]]
-        resources = [node["Resources"] for node in self._nodes]
-        self._pool = plan_pool(resources, device, options, can_grow=not private)
-        self.gpu_actors = self._pool.initial if self._pool.gpus else 0
-        self.computes_on_gpu = self._pool.gpus > 0 and device != "cpu"
+    def __init__(self, model: Model, options: JobOptions, *, private: bool) -> None:
+        self._model, self._options, self._private = model, options, private
+
+    @property
+    def gpu_actors(self) -> int:
+        return self._pool.initial if self._pool.gpus else 0
+
+    @property
+    def computes_on_gpu(self) -> bool:
+        return self._pool.gpus > 0 and self._model.options.device != "cpu"
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        task, shared = ray.remote(scheduling_strategy="SPREAD")(_apply), ray.put(work)
+        size = -(-len(items) // _MOST_TASKS)
+        started = [task.remote(shared, items[at : at + size]) for at in range(0, len(items), size)]
+        try:
+            with _explained():
+                return [result for some in ray.get(started) for result in some]
+        finally:
+            for reference in started:
+                ray.cancel(reference)
+
+    def sort(self, sort: Sort) -> Iterator[pa.Table]:
+        def keyed(ticket: pa.Table) -> Iterator[pa.Table]:
+            for span in ticket.to_pylist():
+                yield from sort.keyed(range(span["start"], span["stop"]))
+
+        def stored(run: pa.Table) -> Iterator[pa.Table]:
+            if len(run):
+                yield sort.store(run)
+
+        spans = [{"start": span.start, "stop": span.stop} for span in sort.spans(_MOST_TASKS)]
+        blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+        with _our_context(), _explained():
+            tickets = ray.data.from_items(spans, override_num_blocks=len(spans))
+            runs = tickets.map_batches(keyed, **blocks).sort(KEY)
+            yield from _blocks(runs.map_batches(stored, **blocks))
 
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         if not self._private:
             self._check_visible(plan)
-        _configure_ray_data()
         # Ray ignores a soft wish for an actor that takes no resources, and any other node may die.
         here = _on_node(ray.get_runtime_context().get_node_id(), soft=False)
-        attempts = ray.remote(_Attempts).options(num_cpus=0, **here).remote()
+        undying = {"max_restarts": -1, "max_task_retries": -1}
+        attempts = ray.remote(Attempts).options(num_cpus=0, **here, **undying).remote()
         try:
-            dataset = self._dataset(plan, parts, attempts)
-            for bundle in dataset.iter_internal_ref_bundles():
-                yield from ray.get(bundle.block_refs)
-        except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as error:
-            raise _explain(error, plan) from error
+            with _our_context(target_max_block_size=None), _explained():  # a part is never split
+                yield from _blocks(self._dataset(plan, parts, attempts))
+        except DeadlyPartError as error:
+            raise RunError(
+                f"{plan.inputs.describe(plan.manifest.rows_of(error.args[0]))} killed their actor "
+                f"{TRIES_PER_PART} times. If memory ran out, lower --max-batch-tokens or --actors"
+            ) from error
         finally:
             ray.kill(attempts)
+
+    @cached_property
+    def _nodes(self) -> list[dict[str, Any]]:
+        return [node for node in ray.nodes() if node["Alive"]]
+
+    @cached_property
+    def _pool(self) -> Pool:
+        model, resources = self._model, [node["Resources"] for node in self._nodes]
+        weight_bytes = model.rough_weights * (
+            4 if model.options.dtype in ("auto", "float32") else 2
+        )
+        return plan_pool(
+            resources, model.options.device, self._options, weight_bytes, can_grow=not self._private
+        )
 
     def _dataset(self, plan: Plan, parts: list[int], attempts: Any) -> Any:
         pool, manifest = self._pool, plan.manifest
@@ -107,57 +154,6 @@ class RayExecutor:
                 raise UsageError(f"the node {node['NodeName']} cannot see {path}; {SHARE_ADVICE}")
 
 
-class ScorerActor(PartScorer):
-    def __init__(self, model: ModelOptions, *job: Any, attempts: Any, at_once: int) -> None:
-        self._attempts, self._at_once = attempts, at_once
-        self._door, self._places = threading.Lock(), threading.Semaphore(at_once)
-        # Ray reduces a constructor's error to text, so it is raised from the first call instead.
-        self._failure: UsageError | None = None
-        try:
-            super().__init__(settle(model), *job, parts_at_once=at_once)
-        except UsageError as error:
-            self._failure = error
-
-    def __call__(self, parcel: pa.Table) -> pa.Table:
-        if self._failure:
-            raise self._failure
-        part = part_of(parcel)
-        # A part that was begun before runs alone, so that another is not blamed for its deaths.
-        begun_before = ray.get(self._attempts.count.remote(part)) > 0
-        with self._taking(self._at_once if begun_before else 1):
-            if ray.get(self._attempts.add.remote(part)) > _TRIES_PER_PART:
-                raise _DeadlyPartError(part)
-            return super().__call__(parcel)
-
-    @contextmanager
-    def _taking(self, places: int) -> Iterator[None]:
-        with self._door:
-            for _ in range(places):
-                self._places.acquire()
-        try:
-            yield
-        finally:
-            self._places.release(places)
-
-
-class _Attempts:
-    """Outlives the actors, to tell which part they die on."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
-
-    def count(self, part: int) -> int:
-        return self._counts[part]
-
-    def add(self, part: int) -> int:
-        self._counts[part] += 1
-        return self._counts[part]
-
-
-class _DeadlyPartError(Exception):
-    """Its argument is the number of a part that keeps killing its actor."""
-
-
 def _unseen(paths: list[str]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]
 
@@ -166,29 +162,48 @@ def _on_node(node_id: str, *, soft: bool = True) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=soft)}
 
 
-def _configure_ray_data() -> None:
-    context = ray.data.DataContext.get_current()
-    context.target_max_block_size = None  # a part is never split
+def _apply(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    quiet_libraries()
+    return list(map(work, items))
+
+
+def _blocks(dataset: Any) -> Iterator[pa.Table]:
+    for bundle in dataset.iter_internal_ref_bundles():
+        yield from filter(len, ray.get(bundle.block_refs))
+
+
+@contextmanager
+def _our_context(**settings: Any) -> Iterator[None]:
+    """Ray Data's settings are the process's, and a program that called us wants its own back."""
+    context = ray.data.DataContext.get_current().copy()
     context.execution_no_progress_timeout_s = -1  # a large model on a CPU is slow, not stuck
     context.raise_original_map_exception = True
     context.enable_progress_bars = context.print_on_execution_start = False
+    for name, value in settings.items():
+        setattr(context, name, value)
     warnings.filterwarnings("ignore", "`ray_remote_args`")  # the only way to bound retries
-    for handler in logging.getLogger("ray.data").handlers:
-        if handler.name == "console":  # the log file in Ray's session folder stays
-            handler.setLevel(logging.CRITICAL + 1)
+    # The log file in Ray's session folder stays.
+    consoles = {h: h.level for h in logging.getLogger("ray.data").handlers if h.name == "console"}
+    for handler in consoles:
+        handler.setLevel(logging.CRITICAL + 1)
+    try:
+        with ray.data.DataContext.current(context):
+            yield
+    finally:
+        for handler, level in consoles.items():
+            handler.setLevel(level)
 
 
-def _explain(error: BaseException, plan: Plan) -> Exception:
-    """Our own error from inside Ray's wrappers."""
-    while inner := getattr(error, "cause", None) or error.__cause__:
-        if type(error) in (UsageError, RunError):
-            break
-        error = inner
-    if isinstance(error, UsageError | RunError):
-        return error
-    if isinstance(error, _DeadlyPartError):
-        return RunError(
-            f"{plan.inputs.describe(plan.manifest.rows_of(error.args[0]))} killed their actor "
-            f"{_TRIES_PER_PART} times. If memory ran out, lower --max-batch-tokens or --actors"
-        )
-    return RunError(f"a worker failed: {type(error).__name__}: {first_line(error)}")
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Raises our own error from inside Ray's wrappers."""
+    try:
+        yield
+    except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as wrapped:
+        error: BaseException = wrapped
+        while type(error) not in (UsageError, RunError, DeadlyPartError):
+            if not (inner := getattr(error, "cause", None) or error.__cause__):
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                raise RunError(f"a worker failed: {cause}") from wrapped
+            error = inner
+        raise type(error)(*error.args) from wrapped

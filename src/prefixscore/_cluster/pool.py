@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._errors import UsageError
 from prefixscore._model import ModelOptions
 
-_CPUS_PER_ACTOR = 8  # beyond this, more actors do better than more threads
+_CPUS_PER_ACTOR = 8  # one for each lane
+_BYTES_BESIDE_WEIGHTS = 2 << 30
 _CPUS_BESIDE_AN_UNSEEN_GPU = 4  # what the smallest GPU machines of the large clouds have
 
 
@@ -25,7 +26,12 @@ class Pool:
 
 
 def plan_pool(
-    nodes: list[dict[str, float]], device: str, options: JobOptions, *, can_grow: bool
+    nodes: list[dict[str, float]],
+    device: str,
+    options: JobOptions,
+    weight_bytes: float = 0,
+    *,
+    can_grow: bool,
 ) -> Pool:
     """`nodes` holds each live node's resources."""
     if device.startswith("cuda:"):
@@ -51,6 +57,11 @@ def plan_pool(
         sizes = [node["CPU"] for node in nodes if node.get("CPU")] or [_CPUS_PER_ACTOR]
         wanted = options.actors or max(len(sizes), int(sum(sizes) // _CPUS_PER_ACTOR))
         per_node = -(-wanted // len(sizes))
+        if not options.actors:  # each has its own weights, so a large model gets fewer, wider ones
+            memory = min(
+                (n.get("memory", math.inf) for n in nodes if n.get("CPU")), default=math.inf
+            )
+            per_node = int(max(1, min(per_node, memory / (weight_bytes + _BYTES_BESIDE_WEIGHTS))))
         cpus = _rounded_down(min(sizes) / per_node)
         room = sum(int(size / cpus) for size in sizes)
     largest = options.actors or (None if can_grow else room)

@@ -40,15 +40,17 @@ def connected(metrics_port: int | None = None, logical_gpus: int = 0) -> Iterato
         # With no token given, Ray would store one in the user's home.
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, other work starves them
 
     import ray
 
+    not_ours = _descendants()
     try:
         with _keeping_sigterm_handler(), _stderr_discarded():
             _start_private(metrics_port, logical_gpus) if private else _join(address)
         yield private
     finally:
-        started = _descendants() if private else []
+        started = _descendants() - not_ours if private else set()
         ray.shutdown()
         for process in started:  # Ray leaves its agents and workers to notice by themselves
             with contextlib.suppress(Exception):
@@ -57,8 +59,13 @@ def connected(metrics_port: int | None = None, logical_gpus: int = 0) -> Iterato
 
 def _start_private(metrics_port: int | None, logical_gpus: int) -> None:
     import ray
+    from ray._private import ray_constants
     from ray._private.node import Node
+    from ray._raylet import Config  # type: ignore[attr-defined]
 
+    # A program that imported Ray before it called us has the settings from before ours.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    Config.initialize("")
     if logical_gpus:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray declares no more than this lists
     # Ray starts its dashboard process even when told not to, and that process asks cloud
@@ -98,10 +105,10 @@ def _stderr_discarded() -> Iterator[None]:
         os.close(ours)
 
 
-def _descendants() -> list[Any]:
+def _descendants() -> set[Any]:
     import psutil  # comes with Ray
 
-    return psutil.Process().children(recursive=True)
+    return set(psutil.Process().children(recursive=True))
 
 
 @contextlib.contextmanager

@@ -33,10 +33,11 @@ class Engine:
         share: bool,
         budget: int | None,
         cache_bytes: int | None,
+        may_copy: bool = True,
     ) -> None:
         self.backbone, self.stats = backbone, stats
         self._lock = threading.Lock()
-        ladder = Ladder(backbone, stats, budget, cache_bytes)
+        ladder = Ladder(backbone, stats, budget, cache_bytes, may_copy=may_copy)
         rung = ladder.highest_rung() if share else ladder.plain_rung("sharing is turned off")
         self.method, self.shared, self._plain = rung.method, rung.shared, rung.plain
         self._longest_shared = ladder.longest_shared if rung.shared else 0

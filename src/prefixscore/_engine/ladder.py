@@ -35,12 +35,18 @@ class Rung:
 
 
 class Ladder:
-    """`budget` and `cache_bytes` are the user's, or None."""
+    """`budget` and `cache_bytes` are the user's, or None. Lanes need to copy the modules."""
 
     def __init__(
-        self, backbone: Backbone, stats: Stats, budget: int | None, cache_bytes: int | None
+        self,
+        backbone: Backbone,
+        stats: Stats,
+        budget: int | None,
+        cache_bytes: int | None,
+        *,
+        may_copy: bool,
     ) -> None:
-        self._backbone, self._stats = backbone, stats
+        self._backbone, self._stats, self._may_copy = backbone, stats, may_copy
         self._budget, self._cache_bytes = budget, cache_bytes
         self._on_cpu = backbone.device.type == "cpu"
         if self._on_cpu:
@@ -83,7 +89,7 @@ class Ladder:
         return Rung(Method("shared", reason, *kernel_and_fallback), mode, plain)
 
     def _ways_to_pack(self) -> Iterator[PackedMode]:
-        for kernel, lanes in _kernels(self._backbone):
+        for kernel, lanes in _kernels(self._backbone, self._may_copy):
             way = PackedMode(self._backbone, kernel, Budget(1), self._stats, lanes=lanes)
             yield way
             if self._backbone.last_feed_forward:
@@ -139,10 +145,10 @@ class Ladder:
         return Costs(forward, 13 if is_recurrent(self._backbone) else 2, 2)
 
 
-def _kernels(backbone: Backbone) -> Iterator[tuple[type[Kernel], Lanes | None]]:
+def _kernels(backbone: Backbone, may_copy: bool) -> Iterator[tuple[type[Kernel], Lanes | None]]:
     """What is worth trying, fastest first."""
     if backbone.device.type == "cuda":
         yield FusedKernel, None
-    if lanes := open_lanes(backbone):
+    if may_copy and (lanes := open_lanes(backbone)):
         yield TiledKernel, lanes
     yield TiledKernel, None

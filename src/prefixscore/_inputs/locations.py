@@ -1,7 +1,6 @@
 """Local paths and object-store URLs, and the data files that an INPUT names."""
 
 import glob
-import hashlib
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -51,18 +50,11 @@ class Location:
         return self.fs.open_input_stream(self.path, compression=codec)
 
     def stamp(self) -> tuple[int, ...] | None:
-        """Changes whenever the file does. None if there is no such file."""
+        """Its size, and more that changes whenever it does. None if there is no such file."""
         if not (info := self.info()).is_file:
             return None
         # A copy can keep the time of modification, but not that of the last change.
         return info.size, info.mtime_ns or 0, os.stat(self.path).st_ctime_ns if self.is_local else 0
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        with self.fs.open_input_stream(self.path, compression=None) as stream:
-            while chunk := stream.read(1 << 22):
-                digest.update(chunk)
-        return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import logging
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -19,12 +18,14 @@ import pyarrow as pa
 from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.columns import conform, unify
 from prefixscore._inputs.formats import FORMATS, Scan, scanner_for
+from prefixscore._inputs.formats.parquet import scan_parquet
 from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
 from prefixscore._inputs.formats.webdataset import scan_tar
 from prefixscore._inputs.layouts import Layout, find_layout
 from prefixscore._inputs.locations import SHARE_ADVICE, InputFile, Location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.splits import check_split
+from prefixscore._inputs.spread import Spread, in_threads
 from prefixscore._table.column_names import loose, splits_of
 from prefixscore._table.rows import READ_ERROR
 from prefixscore._table.schema import check_columns, check_unused, input_columns
@@ -33,23 +34,24 @@ from prefixscore._table.task import Task
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 8
 
+Stamp = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class ScannedFile:
     file: InputFile
     shard: Shard
-    digest: str
-    stamps: list[tuple[Location, object]]
+    stamps: list[tuple[Location, Stamp]]
     """Of the file and any that goes with it, from before the scan."""
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """What is read within this is what was scanned, or else this raises."""
         try:
-            with _reading(self.file.location):
+            with reading(self.file.location):
                 yield
         finally:
-            _check_unchanged(self.stamps)
+            check_unchanged(self.stamps)
 
     @property
     def schema(self) -> pa.Schema:
@@ -71,6 +73,11 @@ class Inputs:
     @property
     def rows(self) -> int:
         return self.starts[-1]
+
+    @property
+    def size(self) -> int:
+        """In bytes, as the files are stored."""
+        return sum(stamp[0] for scanned in self.files for _, stamp in scanned.stamps)
 
     def locate(self, row: int) -> tuple[int, int]:
         """The index of the file that holds `row`, and the row's number there."""
@@ -100,7 +107,8 @@ class Inputs:
                 if name not in table.column_names:
                     repeated = pa.repeat(pa.scalar(value, pa.string()), len(table))
                     table = table.append_column(name, repeated)
-            table = table.append_column(source_row, [np.arange(start, start + len(table))])
+            if source_row not in table.column_names:  # sorted rows have theirs
+                table = table.append_column(source_row, [np.arange(start, start + len(table))])
             start += len(table)
             yield conform(table, self.schema)
 
@@ -145,7 +153,7 @@ def scan_inputs(
     *,
     options: InputOptions | None = None,
     spelt: Collection[str] = (),
-    fingerprint: bool = True,
+    spread: Spread = in_threads,
 ) -> Inputs:
     """Find and check every file. `output` is left out if it lies inside `source`.
 
@@ -154,9 +162,9 @@ def scan_inputs(
     wanted = _wanted(task, options or InputOptions(), spelt)
     added = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
     added = pa.schema(field.with_name(task.column_prefix + field.name) for field in added)
-    with _reading(source):
+    with reading(source):
         layout = find_layout(source, output, wanted.split)
-    scans = _scan_all(layout, wanted, fingerprint)
+    scans = _scan_all(layout, wanted, spread)
 
     files = [scanned for scanned in scans if scanned]
     if not files:
@@ -199,14 +207,28 @@ def _wanted(task: Task[Any], options: InputOptions, spelt: Collection[str]) -> W
     )
 
 
-def _scan_all(layout: Layout, wanted: Wanted, fingerprint: bool) -> list[ScannedFile | None]:
+@dataclass(frozen=True)
+class _Unscanned:
+    file: InputFile
+    scan: Scan
+    stamps: list[tuple[Location, Stamp]]
+
+    def scanned(self, wanted: Wanted) -> ScannedFile:
+        try:
+            with reading(self.file.location):
+                return ScannedFile(self.file, self.scan(self.file.location, wanted), self.stamps)
+        finally:
+            check_unchanged(self.stamps)
+
+
+def _scan_all(layout: Layout, wanted: Wanted, spread: Spread) -> list[ScannedFile | None]:
     """None for a file of no known format. It stops at the file that reaches a limit."""
     if wanted.limit is None:
-        with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(lambda f: _scan(f, layout, wanted, fingerprint), layout.files))
+        return _scan(layout.files, layout, wanted, spread)
     scans, left = [], wanted.limit
     for file in layout.files:
-        if scanned := _scan(file, layout, replace(wanted, limit=left), fingerprint):
+        [scanned] = _scan([file], layout, replace(wanted, limit=left), spread)
+        if scanned:
             whole, rows = scanned.shard, min(scanned.shard.rows, left)
             size = whole.decoded_bytes * rows // max(whole.rows, 1)
             scanned, left = (
@@ -219,27 +241,39 @@ def _scan_all(layout: Layout, wanted: Wanted, fingerprint: bool) -> list[Scanned
     return scans
 
 
-def _scan(file: InputFile, layout: Layout, wanted: Wanted, fingerprint: bool) -> ScannedFile | None:
-    locations = [file.location]
-    with _reading(file.location):
+def _scan(
+    files: list[InputFile], layout: Layout, wanted: Wanted, spread: Spread
+) -> list[ScannedFile | None]:
+    """Parquet's footers are read here. The other formats must be read through."""
+    found = in_threads(partial(_identify, layout), files)
+    footed = [one for one in found if one and one.scan is scan_parquet]
+    others = [one for one in found if one and one.scan is not scan_parquet]
+    scan = partial(_Unscanned.scanned, wanted=wanted)
+    size = sum(stamp[0] for one in others for _, stamp in one.stamps)
+    scanned = [*in_threads(scan, footed), *spread(scan, others, size)]
+    by_path = {one.file.location.path: one for one in scanned}
+    return [by_path.get(file.location.path) for file in files]
+
+
+def _identify(layout: Layout, file: InputFile) -> _Unscanned | None:
+    locations, stamps = [file.location], []
+    with reading(file.location):
         scan: Scan | None
         if listed := layout.labels.get(file.location.path):
-            scan, locations = (
-                partial(scan_tar, labels=listed[0], listed=listed[1]),
-                [*locations, listed[0]],
-            )
+            scan = partial(scan_tar, labels=listed[0], listed=listed[1])
+            locations.append(listed[0])
         elif not (scan := scanner_for(file.location)):
             return None
-        stamps: list[tuple[Location, object]] = [(one, one.stamp()) for one in locations]
-        shard = scan(file.location, wanted)
-        digest = "+".join(location.digest() for location in locations) if fingerprint else ""
-    _check_unchanged(stamps)
-    return ScannedFile(file, shard, digest, stamps)
+        for location in locations:
+            if not (stamp := location.stamp()):
+                raise UsageError(f"cannot read {location}: there is no such file")
+            stamps.append((location, stamp))
+    return _Unscanned(file, scan, stamps)
 
 
-def _check_unchanged(stamps: list[tuple[Location, object]]) -> None:
+def check_unchanged(stamps: list[tuple[Location, Stamp]]) -> None:
     for location, then in stamps:
-        with _reading(location):
+        with reading(location):
             now = location.stamp()
         if now is None:
             raise UsageError(f"{location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
@@ -251,7 +285,7 @@ def _check_unchanged(stamps: list[tuple[Location, object]]) -> None:
 
 
 @contextmanager
-def _reading(location: Location) -> Iterator[None]:
+def reading(location: Location) -> Iterator[None]:
     try:
         yield
     except UsageError:

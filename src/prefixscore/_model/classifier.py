@@ -41,8 +41,7 @@ def check_classifier(config: Any, name: str, *, adapted: bool) -> None:
 class Classifier:
     engine: "Engine"
     """Over the model's body."""
-    weight: np.ndarray
-    bias: float
+    head: Any
 
     @staticmethod
     def of(module: Any, engine: "Engine") -> "Classifier":
@@ -51,8 +50,7 @@ class Classifier:
 
         head = getattr(module, "score", None)
         if isinstance(head, torch.nn.Linear):
-            weight, bias = head.weight.detach()[0].double().cpu().numpy(), head.bias
-            ours = Classifier(engine, weight, 0.0 if bias is None else bias.item())
+            ours = Classifier(engine, head.to(engine.backbone.device))
             tokens = np.setdiff1d(range(3, 12), [getattr(module.config, "pad_token_id", None) or 0])
             with torch.inference_mode():
                 own = module(
@@ -68,4 +66,5 @@ class Classifier:
 
     def __call__(self, fans: Sequence[Fan]) -> np.ndarray:
         """The head's value for each path."""
-        return self.engine.last_hidden(fans).numpy() @ self.weight + self.bias
+        weight, bias = self.head.weight.detach()[0].double().cpu().numpy(), self.head.bias
+        return self.engine.last_hidden(fans).numpy() @ weight + (0 if bias is None else bias.item())

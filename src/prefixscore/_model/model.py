@@ -4,7 +4,8 @@ import json
 import logging
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -41,12 +42,14 @@ _ORDINARY_TEXT = (
     "the address had no house number, and offered either a refund or a second delivery.\n\n"
     "Question: Why was the parcel late?\nAnswer: The address was incomplete."
 )
+_USUAL_WEIGHTS = 1e9
 _Kept = TypeVar("_Kept")
 
 
 class Model:
     """What a task is given. `encode` and `log_probs` are public, and the rest may change."""
 
+    owns_weights = True
     job_began: datetime | None = None
     """The time that chat templates print, so that all the parts of a job agree."""
     _last_chat: Chat | None = None
@@ -54,10 +57,7 @@ class Model:
     def __init__(self, options: ModelOptions) -> None:
         self.options = options
         self.stats = Stats()
-        self.source = locate(options.model, options.revision)
-        self.adapter = (
-            locate(options.adapter, options.adapter_revision) if options.adapter else None
-        )
+        self.source, self.adapter = self._locate()
         self.running: Engine | None = None
         """The engine that was started last, if any."""
         self.drift = 0.0
@@ -65,8 +65,34 @@ class Model:
         self.notes: list[str] = []
         """What was amiss when it loaded."""
         self._kept: dict[Hashable, Any] = {}
-        if not self.source.file("config.json") and (base := _base_of_adapter(self.source)):
-            self.source, self.adapter = locate(base), self.source
+        self._computed: dict[Hashable, Any] = {}
+
+    def _locate(self) -> tuple[Source, Source | None]:
+        options = self.options
+        source = locate(options.model, options.revision)
+        adapter = locate(options.adapter, options.adapter_revision) if options.adapter else None
+        if not source.file("config.json") and (base := _base_of_adapter(source)):
+            return locate(base), source
+        return source, adapter
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Every call that a `Scorer` makes is within this."""
+        return nullcontext()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets the same model, with nothing loaded."""
+        return Model, (self.pinned(self.options.dtype),)
+
+    def pinned(self, dtype: Any) -> ModelOptions:
+        """Options that load this very model on any worker, even if its Hub branch moves."""
+        return replace(
+            self.options,
+            model=self.source.name,
+            revision=self.source.commit,
+            adapter=self.adapter.name if self.adapter else None,
+            adapter_revision=self.adapter.commit if self.adapter else None,
+            dtype=dtype,
+        )
 
     def encode(
         self, rows: Iterable[tuple[str, Sequence[str]] | RowError]
@@ -100,6 +126,15 @@ class Model:
         return Limits()
 
     @property
+    def rough_weights(self) -> float:
+        """A count from the config alone."""
+        with suppress(UsageError, AttributeError, TypeError):
+            config = self.config.get_text_config()
+            width = config.hidden_size
+            return width * (12 * config.num_hidden_layers * width + config.vocab_size)
+        return _USUAL_WEIGHTS
+
+    @property
     def method(self) -> Method:
         return self.running.method if self.running else Method()
 
@@ -120,6 +155,10 @@ class Model:
         if key not in self._kept:
             self._kept[key] = load()
         return self._kept[key]
+
+    def memo(self, key: Hashable, empty: Callable[[], _Kept]) -> _Kept:
+        """The same for a store of results, which lasts only as long as the weights do."""
+        return self._computed.setdefault(key, empty())
 
     @cached_property
     def agentjev_weights(self) -> Path | None:
@@ -204,7 +243,7 @@ class Model:
         module = self._load_with(partial(Auto.from_pretrained, num_labels=1), may_lack="score.")
         engine = self.start_engine(module.base_model)
         with self.loading("classification head"):
-            return Classifier.of(module.to(self.device), engine)
+            return Classifier.of(module, engine)
 
     def classified(self, paths: Sequence[Tokens]) -> list[Fan]:
         """The paths as the classification head reads them: up to the last token that is no pad."""
@@ -225,13 +264,15 @@ class Model:
         sample = self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0])
         rounded = self.config.dtype not in (self.dtype, torch.bfloat16)
         with self._explained(f"cannot run {self.options.model} on {self.device}"):
-            prepack(module.to(self.device))
+            if self.owns_weights:
+                prepack(module.to(self.device))
             backbone = Backbone(module)
             self.drift = token_drift(backbone, sample, weights_rounded=rounded)
             self.running = Engine(
                 backbone,
                 self.stats,
                 share=self.options.sharing != "off",
+                may_copy=self.owns_weights,
                 budget=self.options.max_batch_tokens,
                 cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
             )
@@ -325,8 +366,9 @@ class Model:
                     raise
                 failures.append(str(error))
             else:
-                with self.loading("weights"):
-                    empty_other_media(module)
+                if self.owns_weights:
+                    with self.loading("weights"):
+                        empty_other_media(module)
                 return module
         raise UsageError(failures[0])
 

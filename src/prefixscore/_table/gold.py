@@ -54,6 +54,18 @@ def interval(right: float, judged: float) -> tuple[float, float]:
     return max(0, middle - spread) / (judged + _Z**2), min(1, (middle + spread) / (judged + _Z**2))
 
 
+def accuracy_metrics(right: int, judged: int) -> dict[str, float]:
+    if not judged:
+        return {}
+    low, high = interval(right, judged)
+    return {
+        "accuracy": right / judged,
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "judged": judged,
+    }
+
+
 def accuracy_text(right: int, judged: int) -> str:
     low, high = interval(right, judged)
     return f"{right / judged:.1%} ({right:,} of {judged:,}; 95% interval {low:.1%} to {high:.1%})"

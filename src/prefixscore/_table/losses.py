@@ -1,5 +1,6 @@
 """The mean and the histogram of a job's losses, from tallies that add up across parts."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
@@ -20,6 +21,16 @@ def tally_losses(losses: Iterable[float], weights: Iterable[int]) -> Counter[str
 
 def mean_loss(totals: Counter[str]) -> float:
     return totals["loss"] / totals["weight"] / _UNITS_PER_NAT
+
+
+def loss_metrics(totals: Counter[str]) -> dict[str, float]:
+    if not totals["weight"]:
+        return {}
+    return {"loss": mean_loss(totals), "perplexity": perplexity_of(mean_loss(totals))}
+
+
+def perplexity_of(loss: float) -> float:
+    return math.exp(loss) if loss < 709 else math.inf
 
 
 def report_losses(totals: Counter[str], unit: str) -> list[tuple[str, str]]:

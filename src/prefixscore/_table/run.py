@@ -12,14 +12,20 @@ from prefixscore._errors import RowError
 from prefixscore._model import Model
 from prefixscore._table.rows import READ_ERROR, readable_rows
 from prefixscore._table.schedules import Calls, Schedule
-from prefixscore._table.schema import added_schema, check_columns, input_columns, tabulate
+from prefixscore._table.schema import (
+    added_schema,
+    check_columns,
+    fitted_to,
+    input_columns,
+    tabulate,
+)
 from prefixscore._table.task import Task
 
 _TOKENS_PER_CALL = 1 << 19
 
 
 def run_table(task: Task[Any], model: Model, table: pa.Table, schedule: Schedule) -> pa.Table:
-    task = task.for_columns(table.column_names)
+    task = fitted_to(task, table.column_names)
     check_columns(task, table.schema, "the table")
     failures: dict[int, RowError] = {}
     results = schedule(_calls(task, model, table, failures))

@@ -1,5 +1,6 @@
 """The columns that a task reads and adds."""
 
+import logging
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -8,6 +9,18 @@ import pyarrow as pa
 from prefixscore._errors import RowError, UsageError
 from prefixscore._table.column_names import find_column
 from prefixscore._table.task import Result, Task
+
+_log = logging.getLogger(__name__)
+
+
+def fitted_to(task: Task[Any], names: Collection[str]) -> Task[Any]:
+    """`task.for_columns`, with a note for each column that it then leaves out."""
+    fitted = task.for_columns(names)
+    for name in set(added_schema(task).names) - set(added_schema(fitted).names):
+        _log.warning(
+            "The input has a column %r, so ours is left out; --column-prefix keeps it.", name
+        )
+    return fitted
 
 
 def input_columns(task: Task[Any]) -> list[str]:

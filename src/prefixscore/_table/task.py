@@ -63,6 +63,10 @@ class Task(ABC, Generic[Prepared]):
         """Other columns that it reads where they are present."""
         return []
 
+    def prompt_columns(self) -> list[str]:
+        """The columns whose text starts a row, in that order. `--group-prefixes` sorts by them."""
+        return [name for names in self.required_columns()[:1] for name in names]
+
     def for_columns(self, names: Collection[str]) -> Self:
         """This task as it applies to an input that has these columns."""
         return self
@@ -89,6 +93,10 @@ class Task(ABC, Generic[Prepared]):
     def tally(self, table: pa.Table) -> Counter[str]:
         """Sums over the good rows of an output table, which add up across parts."""
         return Counter()
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        """The summary's figures, from the added-up tallies."""
+        return {}
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         """The summary's lines, as (label, text), from the added-up tallies."""

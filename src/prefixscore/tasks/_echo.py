@@ -139,7 +139,7 @@ def prompt_texts(tokenizer: Tokenizer, prompt: Prompt) -> list[str]:
 
 
 def _recent(model: Model) -> deque[Reading]:
-    return model.keep(EchoTask, lambda: deque[Reading](maxlen=_REMEMBERED))
+    return model.memo(EchoTask, lambda: deque[Reading](maxlen=_REMEMBERED))
 
 
 def _joined(prompt: Prompt, log_probs: np.ndarray, top: np.ndarray) -> Reading:

@@ -16,7 +16,7 @@ from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text, is_absent
 from prefixscore._table.chat_task import TOOLS, ChatTask
-from prefixscore._table.gold import accuracy_text
+from prefixscore._table.gold import accuracy_metrics, accuracy_text
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.conversation import render_conversation
@@ -60,6 +60,9 @@ class PairsTask(ChatTask[Pair]):
     def optional_columns(self) -> list[str]:
         return [self.prompt_column or _PROMPT, TOOLS]
 
+    def prompt_columns(self) -> list[str]:
+        return [TOOLS, self.prompt_column or _PROMPT, self.chosen_column]
+
     def result_fields(self) -> list[pa.Field]:
         figures = dict.fromkeys(["chosen_score", "rejected_score", "margin"], pa.float64())
         return list(pa.schema(figures | {f"{side}_tokens": pa.int32() for side in _SIDES}))
@@ -94,6 +97,9 @@ class PairsTask(ChatTask[Pair]):
         margins = table[self.column_prefix + "margin"].to_numpy()
         counts = {"pairs": len(margins), "wins": (margins > 0).sum(), "ties": (margins == 0).sum()}
         return Counter({name: int(count) for name, count in counts.items()})
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        return accuracy_metrics(totals["wins"], totals["pairs"])
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         if not totals["pairs"]:

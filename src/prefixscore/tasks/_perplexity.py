@@ -15,7 +15,13 @@ from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text
-from prefixscore._table.losses import mean_loss, report_losses, tally_losses
+from prefixscore._table.losses import (
+    loss_metrics,
+    mean_loss,
+    perplexity_of,
+    report_losses,
+    tally_losses,
+)
 from prefixscore._table.rows import read_rows
 from prefixscore._table.task import Result, Row, Task
 from prefixscore._text.joins import whole_tokens
@@ -116,14 +122,22 @@ class PerplexityTask(Task[Document]):
             tally["words"] += 1 + sum(1 for _ in _GAP.finditer(text))  # as lm-eval counts them
         return tally
 
-    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
         if not totals["weight"]:
-            return []
+            return {}
         nats = mean_loss(totals) * totals["weight"]
-        by_token, by_word = (_exp(nats / totals[unit]) for unit in ("weight", "words"))
+        return loss_metrics(totals) | {
+            "word_perplexity": perplexity_of(nats / totals["words"]),
+            "bits_per_byte": nats / totals["bytes"] / math.log(2),
+        }
+
+    def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
+        if not (found := self.metrics(totals)):
+            return []
+        by_token, by_word = found["perplexity"], found["word_perplexity"]
         return [
             ("Perplexity", f"{by_token:.5g} by token, {by_word:.5g} by word"),
-            ("Bits per byte", f"{nats / totals['bytes'] / math.log(2):.4f}"),
+            ("Bits per byte", f"{found['bits_per_byte']:.4f}"),
             *report_losses(totals, "tokens"),
         ]
 
@@ -147,10 +161,6 @@ def _as_row(scored: tuple[Document, float]) -> Result:
         "log_prob": total,
         "num_tokens": count,
         "loss": -total / count,
-        "perplexity": _exp(-total / count),
+        "perplexity": perplexity_of(-total / count),
         "bits_per_byte": -total / document.utf8_bytes / math.log(2),
     }
-
-
-def _exp(nats: float) -> float:
-    return math.exp(nats) if nats < 709 else math.inf

@@ -5,13 +5,19 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 import torch
+from fastapi.testclient import TestClient
 
 from prefixscore import Scorer, UsageError
 from prefixscore._cli.app import run
+from prefixscore._http.app import build_app
+from prefixscore._http.options import Endpoint, ServeOptions
+from prefixscore._model import ModelOptions
 from prefixscore.tasks import DecideTask, ScoreTask
 from prefixscore.tasks._decide.fitting.examples import Example, split_by_state
 from prefixscore.tasks._decide.fitting.train import fit_temperatures
 from prefixscore.tasks._decide.head import CandidateHead
+from prefixscore.tasks._decide.questions import parse_questions
+from prefixscore.tasks._decide.scope import outside_scope, parse_scope, scope_of
 from tests.support import CASES, save_model, tiny_module
 
 TOPICS = {"billing": "refund refund refund refund", "delivery": "parcel parcel parcel parcel"}
@@ -60,6 +66,34 @@ def test_a_head_learns_hard_and_soft_labels(head, tiny_model):
         team, coin = scorer.decide(f"777 {words}", [TEAM, COIN])
         assert team["value"] == name
         assert coin["distribution"] == pytest.approx(SOFT, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("question", "new"),
+    [
+        (TEAM | {"id": "other", "options": ["delivery", "billing"]}, None),
+        (TEAM | {"question": "Mood?"}, "the text 'Mood?'"),
+        (TEAM | {"options": ["billing", "legal"]}, "the candidate 'legal'"),
+        ({"type": "boolean", "question": "Team?"}, "the type boolean"),
+    ],
+)
+def test_a_head_warns_of_a_question_that_it_was_not_fitted_on(head, tiny_model, question, new):
+    scorer = Scorer(tiny_model, head=head)
+    [row] = scorer([{"state": "s", "questions": [COIN, question]}])
+    assert [new in text for text in row["warnings"]] == [True] * bool(new)
+    if new:
+        with pytest.warns(UserWarning, match="not what the head was fitted on"):
+            scorer.decide("s", [question])
+        app = build_app(Endpoint([ModelOptions(tiny_model)], options=ServeOptions(head=str(head))))
+        reply = TestClient(app).post("/api/evaluate", json={"state": "s", "questions": [question]})
+        assert new in reply.json()["results"][0]["warnings"][0]
+
+
+def test_a_head_whose_rows_each_had_their_own_question_expects_new_ones():
+    seen = parse_questions([TEAM | {"id": n, "question": f"Why {n}?"} for n in range(50)])
+    asked = parse_questions([TEAM, TEAM | {"id": "b", "options": ["billing", "legal"]}])
+    [warning] = outside_scope(parse_scope(scope_of(seen)), asked)
+    assert "'legal'" in warning
 
 
 @pytest.mark.parametrize("kind", ["head", "zero_shot"])
@@ -163,7 +197,7 @@ def test_a_resume_refuses_a_changed_head_but_not_a_moved_one(head, tiny_model, c
     [
         ("head.json", None, "a folder that `prefixscore fit` wrote"),
         ("head.json", "{", "is damaged"),
-        ("head.json", '{"format_version": 2}', "a newer prefixscore"),
+        ("head.json", '{"format_version": 3}', "a newer prefixscore"),
         ("head.safetensors", None, "No such file"),
         ("head.safetensors", "other", "not the file that was saved"),
     ],

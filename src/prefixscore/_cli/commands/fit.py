@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._batch.output import OutputFolder
+from prefixscore._batch.summary import aligned
 from prefixscore._cli.batch import Input, run_batch
 from prefixscore._cli.commands.decide import QuestionsFile
-from prefixscore._cli.display import print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
@@ -50,7 +50,7 @@ def fit(
 
     print()
     description = fit_head(stored, folder, task, refit=job.overwrite)
-    print_lines([*_report_lines(description), ("Head", head_dir)])
+    print(aligned([*_report_lines(description), ("Head", head_dir)]))
 
 
 def _check_free(folder: OutputFolder, vectors: OutputFolder, *, overwrite: bool) -> None:

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import typer
 
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._cli.batch import Input, Output, SettingsFile, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions

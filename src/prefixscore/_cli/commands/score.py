@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions

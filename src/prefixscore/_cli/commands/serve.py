@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from prefixscore._cli.display import print_lines
+from prefixscore._batch.summary import aligned
 from prefixscore._cli.flags import with_flags
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
@@ -71,7 +71,7 @@ def serve(
             lines = [("Ready", url), ("Try", _curl_line(url, endpoint, first))]
             if metrics_port:
                 lines.append(("Metrics", f"http://127.0.0.1:{metrics_port}/metrics"))
-            print_lines(lines)
+            print(aligned(lines))
             sys.stdout.flush()
             while True:
                 time.sleep(60)

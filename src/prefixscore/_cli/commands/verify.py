@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
+from prefixscore._batch.summary import aligned, method_lines
 from prefixscore._batch.verify import first_rows, verify_model
 from prefixscore._cli.commands.score import CandidatesFile, completed
-from prefixscore._cli.display import method_lines, print_lines
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError
 from prefixscore._inputs.options import InputOptions
@@ -44,7 +44,7 @@ def verify(
     ]
     if found.plain_drift is not None:
         lines.insert(-2, ("Plain drift", f"{found.plain_drift:.2g} nats at most, without sharing"))
-    print_lines(lines)
+    print(aligned(lines))
     if found.beyond:
         raise RunError(f"{found.beyond} candidates are beyond the tolerance for {found.dtype}")
     print(f"All are within the tolerance for {found.dtype}.")

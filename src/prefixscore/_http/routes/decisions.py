@@ -21,8 +21,9 @@ Content = SkipValidation[str | dict[str, Any] | list[Any]]
 
 async def decide(
     served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: Limits
-) -> tuple[list[list[Answer]], Stats]:
-    """Answers for each state and its questions. An error in one begins with its key in `asked`."""
+) -> tuple[list[list[Answer]], Stats, list[list[str]]]:
+    """Each state's answers, the usage, and each state's warnings. An error begins with its key."""
+    warnings = []
 
     def prepare(scorer: Scorer) -> list[Job]:
         jobs = []
@@ -39,9 +40,10 @@ async def decide(
                 row = {"state": state, "questions": given_questions}
                 request = or_raise(*scorer.prepare(served.decider, [row]))
             jobs.append(Job(served.decider, request, request.fans))
+            warnings.append(request.warnings)
         return jobs
 
-    return await served.answer(prepare)
+    return *await served.answer(prepare), warnings
 
 
 @contextmanager

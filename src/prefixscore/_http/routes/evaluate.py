@@ -1,7 +1,7 @@
 """POST /api/evaluate: typed decisions in AgentJev's shape."""
 
 import time
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
@@ -48,6 +48,7 @@ class EvaluateBody(Asked):
 class Result(TypedDict):
     id: str | int
     answers: list[dict[str, Any]]
+    warnings: NotRequired[list[str]]
 
 
 class Usage(TypedDict):
@@ -83,17 +84,20 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
             f"requests.{index}: " if body.requests else "": (request.state, request.questions)
             for index, request in enumerate(requests)
         }
-        found, tokens = await decide(served, asked, limits)
+        found, tokens, warnings = await decide(served, asked, limits)
 
         answers = [answer for row in found for answer in row]
+        results: list[Result] = []
+        for index, request in enumerate(requests):
+            name = str(index) if request.id is None else request.id
+            results.append({"id": name, "answers": found[index]})
+            if warnings[index]:
+                results[-1]["warnings"] = warnings[index]
         shared = served.scorer is not None and served.scorer.mode == "shared"
         return {
             "api_version": "agentjev.decision.v1",
             "model": served.name,
-            "results": [
-                {"id": str(index) if request.id is None else request.id, "answers": found[index]}
-                for index, request in enumerate(requests)
-            ],
+            "results": results,
             "usage": {
                 "questions": len(answers),
                 "candidate_paths": sum(len(answer["distribution"]) for answer in answers),

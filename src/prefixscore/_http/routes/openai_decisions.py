@@ -1,6 +1,6 @@
 """POST /v1/decisions: typed decisions in the shape that the openai package sends and reads."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException
 from pydantic import BaseModel, ConfigDict, Field
@@ -58,6 +58,7 @@ class DecisionsReply(TypedDict):
     model: str
     answers: list[dict[str, Any]]
     usage: dict[str, Any]
+    warnings: NotRequired[list[str]]
 
 
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
@@ -68,9 +69,11 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
         """The decisions of /api/evaluate, for the openai package."""
         served = catalog.find(body.model)
         questions = [_our_question(number, asked) for number, asked in enumerate(body.questions)]
-        [answers], tokens = await decide(served, {"": (_state(body.input), questions)}, limits)
+        [answers], tokens, [warnings] = await decide(
+            served, {"": (_state(body.input), questions)}, limits
+        )
         given = tokens.computed_tokens + tokens.cached_tokens
-        return {
+        reply: DecisionsReply = {
             "model": served.name,
             "answers": list(map(_their_answer, answers, body.questions)),
             "usage": {
@@ -84,6 +87,9 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
                 "total_tokens": given,
             },
         }
+        if warnings:
+            reply["warnings"] = warnings
+        return reply
 
     return router
 

@@ -1,6 +1,6 @@
 """POST /v1/systemone: typed decisions in the shape of typesafe-sdk."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
@@ -44,6 +44,7 @@ class SystemOneReply(TypedDict):
     model: str
     answers: dict[str, dict[str, Any]]
     usage: dict[str, int]
+    warnings: NotRequired[list[str]]
 
 
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
@@ -54,12 +55,15 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
         """The decisions of /api/evaluate, for the typesafe-sdk package."""
         served = catalog.find(body.model)
         questions = [_our_question(name, asked) for name, asked in body.questions.items()]
-        [answers], tokens = await decide(served, {"": (body.state, questions)}, limits)
-        return {
+        [answers], tokens, [warnings] = await decide(served, {"": (body.state, questions)}, limits)
+        reply: SystemOneReply = {
             "model": served.name,
             "answers": {a["id"]: _their_answer(a, body.questions[a["id"]]) for a in answers},
             "usage": {"input_tokens": tokens.computed_tokens, "output_tokens": 0},
         }
+        if warnings:
+            reply["warnings"] = warnings
+        return reply
 
     return router
 

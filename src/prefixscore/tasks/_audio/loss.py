@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
 from prefixscore._model import Model
-from prefixscore._table.losses import report_losses, tally_losses
+from prefixscore._table.losses import mean_loss, report_losses, tally_losses
 from prefixscore._table.task import Result, Row
 from prefixscore._text.rule import check_vocabulary
 from prefixscore.tasks._audio.config import read_audio_config
@@ -80,6 +80,9 @@ class AudioLossTask(AudioTask):
     def tally(self, table: pa.Table) -> Counter[str]:
         losses = table[self.column_prefix + "loss"].drop_null().to_pylist()
         return tally_losses(losses, [1] * len(losses))
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        return {"loss": mean_loss(totals)} if totals["weight"] else {}
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return report_losses(totals, "rows")

@@ -43,6 +43,9 @@ class AudioTask(Task[AudioSample]):
     def optional_columns(self) -> list[str]:
         return [*OPTIONAL_FIELDS, self.column_prefix + "source_row"]
 
+    def prompt_columns(self) -> list[str]:
+        return ["text", "label"]
+
     def identity(self) -> dict[str, Any]:
         # One entry each, so that a refused resume names the setting that changed.
         each = {f"settings {name}": value for name, value in asdict(self._parsed).items()}

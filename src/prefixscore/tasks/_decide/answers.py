@@ -14,6 +14,7 @@ from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.agentjev import hidden_state_engine
 from prefixscore.tasks._decide.head_files import HeadFiles
 from prefixscore.tasks._decide.questions import Answer, Question
+from prefixscore.tasks._decide.scope import outside_scope
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +41,8 @@ class DecideRequest:
 
     @property
     def warnings(self) -> list[str]:
+        if self.head and self.head.scope:
+            return list(outside_scope(self.head.scope, self.questions))
         return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.warnings))
 
 

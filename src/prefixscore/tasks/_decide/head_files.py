@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from prefixscore._errors import UsageError, first_line
+from prefixscore.tasks._decide.scope import Scope, parse_scope
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `fitted_on`."""
 DESCRIPTION, WEIGHTS = "head.json", "head.safetensors"
 QUESTION_TYPES = ("boolean", "choice", "score")
 
@@ -23,6 +25,7 @@ class HeadFiles:
     """None for the head inside a checkpoint, which the model's own revision covers."""
     backbone: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The identity of the model that it was fitted on."""
+    scope: Scope | None = field(default=None, hash=False, compare=False)
 
     @property
     def digest(self) -> str:
@@ -43,10 +46,11 @@ def read_head_folder(folder: str) -> HeadFiles:
     path = Path(folder, DESCRIPTION)
     try:
         stored = json.loads(path.read_bytes())
-        if (version := stored["format_version"]) == FORMAT_VERSION:
+        if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
             temperatures = parse_temperatures(stored["temperatures"])
             digest, backbone = str(stored["weights_sha256"]), dict(stored["backbone"])
-            return HeadFiles(Path(folder, WEIGHTS), temperatures, digest, backbone)
+            scope = parse_scope(stored["fitted_on"]) if version > 1 else None
+            return HeadFiles(Path(folder, WEIGHTS), temperatures, digest, backbone, scope)
     except OSError as error:
         raise UsageError(
             f"cannot read {path}: {error.strerror}. A head is a folder that `prefixscore fit` wrote"
@@ -60,6 +64,7 @@ def head_folder_files(
     weights: bytes,
     temperatures: Mapping[str, float],
     backbone: Mapping[str, Any],
+    scope: Scope,
     report: Mapping[str, Any],
 ) -> dict[str, bytes]:
     """The files of a head's folder, by name, in the order to write them."""
@@ -69,6 +74,7 @@ def head_folder_files(
         "temperatures": temperatures,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "report": report,
+        "fitted_on": scope,
     }
     return {WEIGHTS: weights, DESCRIPTION: json.dumps(description, indent=1).encode()}
 

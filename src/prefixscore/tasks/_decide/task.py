@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,13 @@ from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.chat_task import TOOLS, ChatTask
-from prefixscore._table.gold import GOLD_FORMAT_HELP, GoldFormat, accuracy_text, chosen_formats
+from prefixscore._table.gold import (
+    GOLD_FORMAT_HELP,
+    GoldFormat,
+    accuracy_metrics,
+    accuracy_text,
+    chosen_formats,
+)
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Prepared, Result, Row
@@ -197,6 +203,13 @@ class DecideTask(QuestionsTask[DecideRequest]):
                         tally[name] += question.type == "score"
                         tally.update({f"{name} {k}": v for k, v in judge(predicted, gold).items()})
         return tally
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        sums = _under(chosen_formats(self.gold_format, totals)[0], totals)
+        if not sums.get("judged"):
+            return {}
+        figures = asdict(Quality.of(sums))
+        return accuracy_metrics(sums["right"], figures.pop("questions")) | figures
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         name, *rivals = chosen_formats(self.gold_format, totals)

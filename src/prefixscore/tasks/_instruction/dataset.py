@@ -55,9 +55,7 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
             **options,
         )
         reading = InputOptions(encoding=encoding, split=split)
-        inputs = scan_inputs(
-            parse_location(os.fspath(path)), task, options=reading, fingerprint=False
-        )
+        inputs = scan_inputs(parse_location(os.fspath(path)), task, options=reading)
         task = task.for_columns(inputs.schema.names)
         task.check(model := tokenizer_only(tokenizer))
         self._samples: list[InstructionSample] = []

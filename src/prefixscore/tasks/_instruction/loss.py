@@ -14,7 +14,7 @@ from prefixscore._engine.ragged import Flags, Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.losses import report_losses, tally_losses
+from prefixscore._table.losses import loss_metrics, report_losses, tally_losses
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore.tasks._instruction.sample import Response
@@ -112,6 +112,9 @@ class LossTask(InstructionTask[LossRequest]):
     def tally(self, table: pa.Table) -> Counter[str]:
         columns = (table[self.column_prefix + name] for name in ("loss", "num_tokens"))
         return tally_losses(*(column.to_pylist() for column in columns))
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        return loss_metrics(totals)
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return report_losses(totals, "response tokens")

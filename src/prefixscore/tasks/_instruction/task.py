@@ -74,6 +74,13 @@ class InstructionTask(ChatTask[Prepared]):
     def optional_columns(self) -> list[str]:
         return [_INPUT, TOOLS] if self.chat or not self._template else [_INPUT]
 
+    def prompt_columns(self) -> list[str]:
+        return (
+            [TOOLS, self.messages_column]
+            if self.messages_column
+            else [*self._prompt_columns, _INPUT]
+        )
+
     def for_columns(self, names: Collection[str]) -> Self:
         if self.messages_column or self._template:
             return self._with_flags_checked()

@@ -20,6 +20,12 @@ def judge(gold: object, ranking: Sequence[int]) -> dict[str, float]:
     return {"judged": 1, "ndcg": float(gained / ideal), "rr": 1 / (int(np.argmax(ranked > 0)) + 1)}
 
 
+def quality_metrics(totals: Counter[str]) -> dict[str, float]:
+    if not (judged := totals["judged"]):
+        return {}
+    return {"ndcg_at_10": totals["ndcg"] / judged, "mrr": totals["rr"] / judged, "judged": judged}
+
+
 def quality_lines(totals: Counter[str], column: str) -> list[tuple[str, str]]:
     lines = [("nDCG@10", "no row was judged")]
     if judged := totals["judged"]:

@@ -21,7 +21,7 @@ from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.template import Template
 from prefixscore.tasks._rerank.cross_encoder import CrossEncoder, read_cross_encoder, sigmoid
-from prefixscore.tasks._rerank.quality import judge, quality_lines
+from prefixscore.tasks._rerank.quality import judge, quality_lines, quality_metrics
 
 PROMPT = (
     "Say whether the document answers the query.\n\n"
@@ -69,6 +69,12 @@ class RerankTask(ChatTask[Query]):
         others = [name for name in self._template.columns if name not in ("query", "document")]
         names = self.query_column, self.documents_column, *others, self.gold_column
         return [(name,) for name in names if name]
+
+    def prompt_columns(self) -> list[str]:
+        before = self._template.columns[: self._template.columns.index("document")]
+        return [self.query_column if name == "query" else name for name in before] or [
+            self.query_column
+        ]
 
     def result_fields(self) -> list[pa.Field]:
         return list(
@@ -120,6 +126,9 @@ class RerankTask(ChatTask[Query]):
             for row in read_rows(table, [self.gold_column, ranking]):
                 tally.update(judge(row.get(self.gold_column), row[ranking]))
         return tally
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        return quality_metrics(totals)
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return quality_lines(totals, self.gold_column) if self.gold_column else []

@@ -43,6 +43,8 @@ class ScoreRequest:
     top_logprobs: int = 0
     baseline: Fan | None = None
     """The same candidates after another prompt."""
+    labels: Sequence[object] = ()
+    """The candidates as they were given, unless they are token ids."""
 
     @property
     def size(self) -> int:
@@ -64,7 +66,7 @@ def score_type(*, tokens: bool, top: bool, baseline: bool) -> pa.StructType:
 
 
 def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
-    """Score the requests together. Gives each one's `scores`, `best`, `warnings` and `error`."""
+    """Score the requests together. Gives each one's row of results."""
     engine, drift = model.engine, model.drift
     baselines = _baselines(model, requests)
     entries = [_entry(*both, drift) for both in zip(requests, baselines, strict=True)]
@@ -88,10 +90,15 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
         )
     for row in np.flatnonzero(failed):
         warnings[row] = ()
+    labels = [
+        str(request.labels[best]) if request.labels and not bad else None
+        for request, best, bad in zip(requests, ranking.best, failed, strict=True)
+    ]
     return pa.table(
         {
             "scores": scores,
             "best": pa.array(ranking.best, pa.int32(), mask=failed),
+            "best_candidate": pa.array(labels, pa.string()),
             "warnings": pa.array(warnings, pa.list_(pa.string())),
             "error": pa.array([_FAILED if bad else None for bad in failed], pa.string()),
         }
@@ -100,7 +107,7 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
 
 def _baselines(model: Model, requests: Sequence[ScoreRequest]) -> list[np.ndarray | None]:
     fans = [request.baseline for request in requests if request.baseline]
-    found = iter(model.keep(Baselines, Baselines).totals(model, fans) if fans else [])
+    found = iter(model.memo(Baselines, Baselines).totals(model, fans) if fans else [])
     return [next(found) if request.baseline else None for request in requests]
 
 

@@ -1,11 +1,11 @@
 """The score task: how likely is each candidate after the prompt?"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import tee
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
@@ -15,7 +15,13 @@ from prefixscore._errors import RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.chat_task import TOOLS, ChatTask
-from prefixscore._table.gold import GOLD_FORMAT_HELP, GoldFormat, readings
+from prefixscore._table.gold import (
+    GOLD_FORMAT_HELP,
+    GoldFormat,
+    accuracy_metrics,
+    chosen_formats,
+    readings,
+)
 from prefixscore._table.rows import parse_list, read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
@@ -28,7 +34,7 @@ from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_reque
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreTask(ChatTask[ScoreRequest]):
-    """Adds `scores` and `best` to rows of a prompt and its candidates."""
+    """Adds `scores`, `best` and `best_candidate` to rows of a prompt and its candidates."""
 
     name = "score"
 
@@ -56,6 +62,7 @@ class ScoreTask(ChatTask[ScoreRequest]):
     top_k: int | None = option(None, minimum=1, help="Score only the K best candidates, exactly.")
     gold_column: str | None = option(None, help="The column that names the right candidate.")
     gold_format: GoldFormat = option("auto", help=GOLD_FORMAT_HELP)
+    _names_best: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,14 +102,24 @@ class ScoreTask(ChatTask[ScoreRequest]):
     def optional_columns(self) -> list[str]:
         return [TOOLS] if self.chat else []
 
+    def prompt_columns(self) -> list[str]:
+        own = self._template.columns if self._template else [self.prompt_column]
+        return [*self.optional_columns(), *own]
+
+    def for_columns(self, names: Collection[str]) -> Self:
+        is_taken = self._names_best and self.column_prefix + "best_candidate" in names
+        return replace(self, _names_best=False) if is_taken else self
+
     def result_fields(self) -> list[pa.Field]:
         top, baseline = bool(self.top_logprobs), self.baseline is not None
         scores = pa.list_(score_type(tokens=self.token_logprobs or top, top=top, baseline=baseline))
-        return [pa.field("scores", scores), pa.field("best", pa.int32())]
+        named = [pa.field("best_candidate", pa.string())] * self._names_best
+        return [pa.field("scores", scores), pa.field("best", pa.int32()), *named]
 
     def identity(self) -> dict[str, Any]:
         settings = super().identity()
         del settings["gold_column"], settings["gold_format"]  # they change only the summary
+        del settings["_names_best"]
         return settings
 
     def check(self, model: Model) -> None:
@@ -137,16 +154,17 @@ class ScoreTask(ChatTask[ScoreRequest]):
             texts = each(partial(checked, template), rows)
             return rule.encode_for_model(tokenizer, texts, model.limits, cut=bool(self.truncate))
 
-        def request(row: EncodedRow, baseline: EncodedRow | None = None) -> ScoreRequest:
+        def request(cells: Row, *outcomes: EncodedRow | RowError) -> ScoreRequest:
+            row, baseline = or_raise(outcomes[0]), or_raise(outcomes[1]) if outcomes[1:] else None
             if baseline and ((baseline.starts < 0) != (row.starts < 0)).any():
                 raise RowError("bad baseline: a candidate has tokens after only one of the prompts")
+            labels = self._candidates_of(cells) if row.texts else ()
             tokens, other = self.token_logprobs or bool(top), baseline.fan if baseline else None
-            return ScoreRequest(row, tokens, self.top_k, self.normalize, top, other)
+            return ScoreRequest(row, tokens, self.top_k, self.normalize, top, other, labels)
 
-        if not self._baseline:
-            return each(request, encoded(self._template, rows))
-        streams = map(encoded, (self._template, self._baseline), tee(rows))
-        return each(lambda both: request(*map(or_raise, both)), zip(*streams, strict=True))
+        rows, *copies = tee(rows, 3 if self._baseline else 2)
+        streams = map(encoded, (self._template, self._baseline), copies)
+        return each(lambda found: request(*found), zip(rows, *streams, strict=True))
 
     def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
         return rank_requests(model, rows)
@@ -159,11 +177,20 @@ class ScoreTask(ChatTask[ScoreRequest]):
         if self.gold_column:
             best = self.column_prefix + "best"
             for row in read_rows(table, [*input_columns(self), best]):
-                candidates, gold = self._candidates_of(row), row.get(self.gold_column)
-                affixed = self._affixed(tuple(map(str, candidates)))
-                found = readings(gold, affixed) | readings(gold, candidates)
-                tally.update(judge(found, candidates, row[best]))
+                tally.update(judge(*self.labelled_candidates(row), row[best]))
         return tally
+
+    def labelled_candidates(self, row: Row) -> tuple[dict[str, list[int]], list[Any]]:
+        """The right candidates under each gold format that fits, and all the candidates."""
+        candidates, gold = self._candidates_of(row), row.get(self.gold_column or "")
+        found = readings(gold, candidates)
+        if self.candidate_prefix or self.candidate_suffix:
+            found = readings(gold, self._affixed(tuple(map(str, candidates)))) | found
+        return found, candidates
+
+    def metrics(self, totals: Counter[str]) -> dict[str, float]:
+        name, *_ = chosen_formats(self.gold_format, totals)
+        return accuracy_metrics(totals[f"{name} right"], totals[name])
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return (

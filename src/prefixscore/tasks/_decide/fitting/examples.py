@@ -13,6 +13,7 @@ from prefixscore._table.gold import chosen_formats
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore.tasks._decide.fitting.encode import REPORT_SHARE, EncodeTask
+from prefixscore.tasks._decide.questions import Question
 
 _STOPPING_SHARE = _CALIBRATION_SHARE = 0.1
 _FEWEST_STATES = 10
@@ -22,11 +23,15 @@ _FEWEST_STATES = 10
 class Example:
     """One labelled question."""
 
-    type: str
+    question: Question
     vectors: Tensor
     gold: Tensor
     zero_shot: list[float] | None
     draw: float
+
+    @property
+    def type(self) -> str:
+        return self.question.type
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> tuple[list[Exa
                 )
                 readings = question.gold_readings()
                 fits.update(readings.keys() if question.type == "score" else ())
-                found.append((question.type, vectors, readings, one["zero_shot"].as_py(), draw))
+                found.append((question, vectors, readings, one["zero_shot"].as_py(), draw))
 
     name, *rivals = chosen_formats(task.gold_format, fits)
     if any(r.get(name) != r.get(rival) for rival in rivals for _, _, r, _, _ in found):
@@ -63,8 +68,8 @@ def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> tuple[list[Exa
             "choose with --gold-format"
         )
     examples = [
-        Example(kind, vectors, torch.tensor(readings[name]), zero_shot, draw)
-        for kind, vectors, readings, zero_shot, draw in found
+        Example(question, vectors, torch.tensor(readings[name]), zero_shot, draw)
+        for question, vectors, readings, zero_shot, draw in found
         if name in readings
     ]
     left_out = len(found) - len(examples)

@@ -13,6 +13,7 @@ from prefixscore.tasks._decide.fitting.examples import Example, read_examples, s
 from prefixscore.tasks._decide.fitting.train import fit_temperatures, train_head
 from prefixscore.tasks._decide.head_files import head_folder_files
 from prefixscore.tasks._decide.quality import Quality, judge
+from prefixscore.tasks._decide.scope import scope_of
 
 
 def fitted_files(
@@ -40,7 +41,8 @@ def fitted_files(
         "zero_shot": _quality(zero_shot, held_out) if len(zero_shot) == len(held_out) else None,
     }
     weights = safetensors.torch.save(head.state_dict())
-    return head_folder_files(weights, temperatures, backbone, report)
+    scope = scope_of(example.question for example in examples)
+    return head_folder_files(weights, temperatures, backbone, scope, report)
 
 
 def _quality(predicted: Iterable[list[float]], examples: Sequence[Example]) -> dict[str, Any]:

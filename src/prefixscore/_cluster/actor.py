@@ -1,0 +1,71 @@
+"""The pool's actor, which also finds out whether a part keeps killing it."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from prefixscore._batch.stages import PartScorer, part_of
+from prefixscore._cluster.worker import settle
+from prefixscore._errors import UsageError
+from prefixscore._model import ModelOptions
+
+TRIES_PER_PART = 3
+
+
+class ScorerActor(PartScorer):
+    def __init__(self, model: ModelOptions, *job: Any, attempts: Any, at_once: int) -> None:
+        self._attempts, self._at_once = attempts, at_once
+        self._door, self._places = threading.Lock(), threading.Semaphore(at_once)
+        # Idle threads that spin take a busy machine's cores from the threads that they wait for.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        # Ray reduces a constructor's error to text, so it is raised from the first call instead.
+        self._failure: UsageError | None = None
+        try:
+            super().__init__(settle(model), *job, parts_at_once=at_once)
+        except UsageError as error:
+            self._failure = error
+
+    def __call__(self, parcel: pa.Table) -> pa.Table:  # type: ignore[override]
+        if self._failure:
+            raise self._failure
+        part = part_of(parcel)
+        # A part that was begun before runs alone, so that another is not blamed for its deaths.
+        begun_before = ray.get(self._attempts.count.remote(part)) > 0
+        with self._taking(self._at_once if begun_before else 1):
+            if ray.get(self._attempts.add.remote(part)) > TRIES_PER_PART:
+                raise DeadlyPartError(part)
+            return super().__call__(parcel)
+
+    @contextmanager
+    def _taking(self, places: int) -> Iterator[None]:
+        with self._door:
+            for _ in range(places):
+                self._places.acquire()
+        try:
+            yield
+        finally:
+            self._places.release(places)
+
+
+class Attempts:
+    """Outlives the actors, to tell which part they die on. If it dies, they count afresh."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+
+    def count(self, part: int) -> int:
+        return self._counts[part]
+
+    def add(self, part: int) -> int:
+        self._counts[part] += 1
+        return self._counts[part]
+
+
+class DeadlyPartError(Exception):
+    """Its argument is the number of a part that keeps killing its actor."""

@@ -1,0 +1,125 @@
+"""A model that the caller holds in memory, and may train between our calls.
+
+Its weights can change in ways that leave no trace, so nothing that it computed outlives a call.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from prefixscore._errors import UsageError
+from prefixscore._model.model import Model
+from prefixscore._model.options import ModelOptions
+from prefixscore._model.source import Source, locate
+from prefixscore._model.tokenizer_files import load_tokenizer
+from prefixscore._options import flag
+from prefixscore._text.tokenizer import Tokenizer
+
+
+class BorrowedModel(Model):
+    owns_weights = False
+
+    def __init__(self, given: Any, tokenizer: Any, options: ModelOptions) -> None:
+        self._module = _unwrapped(given)
+        if tokenizer is None:
+            raise UsageError("a model in memory needs its tokenizer: pass tokenizer=")
+        if isinstance(tokenizer, str):
+            trust = options.trust_remote_code
+            tokenizer = load_tokenizer(locate(tokenizer), None, trust_remote_code=trust)
+        self._given_tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        name = self._module.config.name_or_path or type(self._module).__name__
+        super().__init__(replace(options, model=name, prefix_cache_mb=0))
+        self._check_options(options)
+        self._lock, self._lent, self._shape = threading.RLock(), False, self._shape_now()
+        self._unloaded = set(vars(self)) | {"_unloaded"}
+        self._adopt()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._lent:
+                yield
+                return
+            modes = {part: part.training for part in self._module.modules()}
+            self._lent = True
+            try:
+                self._refresh()
+                self._module.eval()
+                with torch.autocast(self.device.type, enabled=False):
+                    yield
+            finally:
+                self._lent = False
+                for part, training in modes.items():
+                    part.training = training
+                    for name, buffer in list(part.named_buffers(recurse=False)):
+                        if buffer.is_inference():  # as dynamic RoPE leaves; training refuses it
+                            setattr(part, name, buffer.clone())
+
+    def _locate(self) -> tuple[Source, Source | None]:
+        return _NoFiles(self.options.model, None), None
+
+    def _load_with(self, loader: Callable[..., Any], may_lack: str | None = None) -> Any:
+        return self._module
+
+    def _check_options(self, asked: ModelOptions) -> None:
+        for name in ("revision", "adapter", "prefix_cache_mb"):
+            if getattr(asked, name):
+                raise UsageError(f"{flag(name)} cannot be used with a model in memory")
+        device, dtype = self._module.device, str(self._module.dtype).removeprefix("torch.")
+        if asked.device not in ("auto", device.type, str(device)) or asked.dtype not in (
+            "auto",
+            dtype,
+        ):
+            raise UsageError(f"the model is on {device} in {dtype}; move it yourself, with its .to")
+
+    def _refresh(self) -> None:
+        if (shape := self._shape_now()) != self._shape:  # moved, resized, or given an adapter
+            for name in vars(self).keys() - self._unloaded:
+                delattr(self, name)
+            self._shape, self.running, self._kept = shape, None, {}
+            self._adopt()
+        self._computed.clear()
+
+    def _adopt(self) -> None:
+        self.config = copy.deepcopy(self._module.config)
+        self.config.architectures = [type(self._module).__name__]
+        self.device = self._module.device
+        self.options = replace(self.options, dtype=str(self._module.dtype).removeprefix("torch."))  # type: ignore[arg-type]
+        # A copy, since the caller's padding or truncation would stay switched on in the original.
+        self.tokenizer = Tokenizer(copy.deepcopy(self._given_tokenizer))
+
+    def _shape_now(self) -> list[object]:
+        weights = [(id(p), p.shape, p.dtype, p.device) for p in self._module.parameters()]
+        tokenizer = self._given_tokenizer
+        return [*self._module.modules(), *weights, len(tokenizer), tokenizer.chat_template]
+
+
+class _NoFiles(Source):
+    def file(self, filename: str) -> None:
+        return None
+
+    def fingerprint(self) -> str:
+        return "in memory"
+
+
+def _unwrapped(model: Any) -> Any:
+    """The transformers model inside PEFT's, `torch.compile`'s or a data-parallel wrapper."""
+    while not isinstance(model, transformers.PreTrainedModel):
+        inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
+        if inner is None and hasattr(model, "get_base_model"):
+            if model.active_peft_config.is_prompt_learning:
+                raise UsageError("an adapter that adds virtual tokens cannot be scored with")
+            inner = model.get_base_model()
+        if inner is None:
+            kind = type(model).__name__
+            raise UsageError(
+                f"the model must be a name, a folder or a transformers model, not {kind}"
+            )
+        model = inner
+    return model

@@ -1,0 +1,33 @@
+"""The `report` command's work, for one job or two."""
+
+from prefixscore._batch.summary import FORMAT_VERSION
+from prefixscore._report.comparison import check_comparable, compare
+from prefixscore._report.figures import Figures, ReportOptions, figures_of
+from prefixscore._report.finished import FinishedJob
+from prefixscore._report.sections import Section, comparison_sections, job_sections, overview
+
+
+def report(output: str, other: str | None, options: ReportOptions) -> tuple[Figures, list[Section]]:
+    jobs = [FinishedJob.open(name) for name in (output, other) if name is not None]
+    if len(jobs) == 2:
+        check_comparable(*jobs)
+    # Two jobs are judged by the same gold: the flags', or else that of the first that has any.
+    lender = next((job for job in jobs if job.gold_column), jobs[0])
+    column, gold_format = lender.gold_column, getattr(lender.task, "gold_format", None)
+    if options.gold_column not in (None, column):
+        column, gold_format = options.gold_column, gold_format and "auto"
+    jobs = [job.judged_by(column, options.gold_format or gold_format) for job in jobs]
+
+    found = [figures_of(job, options) for job in jobs]
+    if len(jobs) == 1:
+        [(figures, lines, _)] = found
+        return figures, list(job_sections(figures, lines, options.rows))
+    judged = all("accuracy" in figures["metrics"] for figures, _, _ in found)
+    first, second = (settled for _, _, settled in found)
+    compared = compare(first, second, judged=judged, by=options.by, shown=options.rows)
+    sections = [
+        *(overview(figures, lines) for figures, lines, _ in found),
+        *comparison_sections(compared),
+    ]
+    both = {"jobs": [figures for figures, _, _ in found], "comparison": compared}
+    return {"format_version": FORMAT_VERSION, **both}, sections

@@ -1,0 +1,113 @@
+"""The batch job as a function. The command line is a thin layer over it."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
+from typing import Any
+
+from prefixscore._batch.executor import Executor, InProcess, Workers
+from prefixscore._batch.job import run_job
+from prefixscore._batch.options import JobOptions
+from prefixscore._batch.preview import preview
+from prefixscore._batch.progress import per_second, progress_display
+from prefixscore._batch.summary import Summary, aligned, summary_of
+from prefixscore._batch.totals import Totals
+from prefixscore._cluster.pool import rehearsed_gpus
+from prefixscore._errors import RunError, UsageError
+from prefixscore._model import Model, ModelOptions
+from prefixscore._table.task import Task
+from prefixscore.tasks._decide.questions_file import read_questions
+from prefixscore.tasks._score.candidates_file import read_candidates
+from prefixscore.tasks._score.task import ScoreTask
+
+HOW_TO_RESUME = "Finished parts are kept: run the command again, without --overwrite, to resume."
+_FROM_FILES = {"candidates": read_candidates, "questions": read_questions}
+
+
+class FailedRowsError(RunError):
+    """The job finished, but all its rows failed, or some did and it is strict."""
+
+    def __init__(self, message: str, summary: Summary) -> None:
+        super().__init__(message)
+        self.summary = summary
+
+
+def run(
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    model: str | os.PathLike[str],
+    task: Task[Any] | None = None,
+    **flags: Any,
+) -> Summary:
+    """Run or resume a batch job, as the command line does. `task` is `ScoreTask()` by default.
+
+    Any flag of the command is a keyword, such as `no_ray=True`. It raises `UsageError` where the
+    command exits with 2, and `RunError` where it exits with 1.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError("a job needs the model's name or folder; save it first, or use Scorer")
+    task = task or ScoreTask()
+    flags = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in flags.items()}
+    for name, read in _FROM_FILES.items():
+        if hasattr(task, name) and (path := flags.pop(f"{name}_file", None)):
+            flags[name] = read(path, flags.get("encoding"))
+    if task.name.startswith("samples"):
+        flags.setdefault("device", "cpu")  # it takes no GPU from a cluster that has some
+    for name in {"device", "dtype"} & flags.keys():
+        flags[name] = str(flags[name]).removeprefix("torch.")
+
+    def taken(kind: Any) -> dict[str, Any]:
+        return {field.name: flags.pop(field.name) for field in fields(kind) if field.name in flags}
+
+    options = ModelOptions(os.fspath(model), **taken(ModelOptions))
+    job, task = JobOptions(**taken(JobOptions)), replace(task, **taken(task))
+    if flags:
+        raise TypeError(f"run() got an unexpected keyword argument {min(flags)!r}")
+    return run_with_options(os.fspath(input), os.fspath(output), options, task, job)
+
+
+def run_with_options(
+    source: str, output: str, options: ModelOptions, task: Task[Any], job: JobOptions
+) -> Summary:
+    began, model = time.time(), Model(options)
+    if job.preview:
+        print(aligned(preview(source, model, task, job)))
+        return summary_of(task, Totals())
+    try:
+        with progress_display() as progress, ExitStack() as stack:
+            workers = Workers(lambda: stack.enter_context(_executor(job, model)))
+            totals = run_job(source, output, model, task, job, workers, progress)
+    except RunError as error:
+        raise RunError(f"{error}. {HOW_TO_RESUME}") from error
+
+    lines = [("Output", re.sub(r"(?<=://)[^/]*@", "", output))]  # no credentials
+    if progress.rate:
+        whole = f"{time.time() - began:,.0f} s in all, with start-up"
+        lines.insert(0, ("Speed", f"{per_second(progress.rate)}; {whole}"))
+    summary = summary_of(task, totals, lines)
+    if summary.failed == summary.rows:
+        cause = totals.failures.most_common(1)[0][0]
+        raise FailedRowsError(f"every row failed, most often with: {cause}", summary)
+    if summary.failed and job.strict:
+        raise FailedRowsError(
+            f"{summary.failed:,} of the rows failed, and --strict is set", summary
+        )
+    return summary
+
+
+@contextmanager
+def _executor(job: JobOptions, model: Model) -> Iterator[Executor]:
+    rehearsed = rehearsed_gpus(model.options.device, job.gpus_per_actor, job.actors)
+    if job.no_ray:
+        yield InProcess(model, rehearses=rehearsed > 0)
+        return
+    from prefixscore._cluster.startup import connected
+
+    with connected(logical_gpus=rehearsed) as private:
+        from prefixscore._cluster.pipeline import RayExecutor
+
+        yield RayExecutor(model, job, private=private)

@@ -1,0 +1,118 @@
+"""Rows as Python holds them: a pandas frame, a dict of columns, or a list of rows.
+
+Only the columns that a task reads go through Arrow, so the others come back untouched.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from prefixscore._errors import UsageError
+from prefixscore._table.column_names import find_column
+from prefixscore._table.rows import JSON_TEXT
+from prefixscore._table.schema import input_columns
+from prefixscore._table.task import Task
+
+Run = Callable[[pa.Table], pa.Table]
+"""Gives a table with more columns after its own."""
+
+
+def with_results(batch: Any, task: Task[Any], run: Run) -> Any:
+    """`batch` in its own kind, with the columns that `run` adds."""
+    if isinstance(batch, pa.Table):
+        return run(batch)
+    if isinstance(batch, pa.RecordBatch):
+        return _one_batch(run(pa.Table.from_batches([batch])))
+    if (pandas := sys.modules.get("pandas")) and isinstance(batch, pandas.DataFrame):
+        return _frame_with_results(pandas, batch, task, run)
+    if isinstance(batch, Mapping):
+        added = _added(list(batch), batch.__getitem__, task, run, from_arrow=True)
+        return {**batch, **{name: _TypedList(added[name]) for name in added.column_names}}
+    if isinstance(batch, list | tuple) and all(isinstance(row, Mapping) for row in batch):
+        if not batch:
+            return []
+        names = list(dict.fromkeys(name for row in batch for name in row))
+        added = _added(names, lambda n: [row.get(n) for row in batch], task, run, from_arrow=False)
+        return [{**row, **results} for row, results in zip(batch, added.to_pylist(), strict=True)]
+    raise UsageError(
+        "a scorer takes an Arrow table, a pandas frame, a dict of columns or a list of dicts, "
+        f"and this {type(batch).__name__} is none of those"
+    )
+
+
+class _TypedList(list[Any]):
+    """It keeps its Arrow type, which `datasets` cannot infer from a batch with no error."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        super().__init__(column.to_pylist())
+        self._type = column.type
+
+    def __arrow_array__(self, type: pa.DataType | None = None) -> pa.Array:
+        return pa.array(list(self), type or self._type)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _frame_with_results(pandas: Any, frame: Any, task: Task[Any], run: Run) -> Any:
+    if not frame.columns.is_unique:
+        raise UsageError(
+            f"the frame has several columns named {frame.columns.value_counts().index[0]!r}"
+        )
+
+    def cells(name: Any) -> list[Any]:
+        return frame[name].astype(object).where(frame[name].notna(), None).tolist()
+
+    added = _added(list(frame.columns), cells, task, run, from_arrow=True)
+    # Otherwise one failed row would turn `best` into floats.
+    nullable = {pa.int32(): pandas.Int32Dtype(), pa.int64(): pandas.Int64Dtype()}
+    results = added.to_pandas(types_mapper=nullable.get)
+    return frame.assign(**{name: results[name].array for name in added.column_names})
+
+
+def _added(
+    names: list[Any], cells: Callable[[Any], Any], task: Task[Any], run: Run, *, from_arrow: bool
+) -> pa.Table:
+    by_text = {str(name): name for name in names}
+    reads = input_columns(task.for_columns(by_text))
+    used = {found[0] for name in reads if (found := find_column(name, by_text))}
+    texts = {
+        name: [_as_json(cell, from_arrow) for cell in _listed(name, cells(by_text[name]))]
+        for name in used or list(by_text)[:1]
+    }
+    if len(lengths := {len(column) for column in texts.values()}) > 1:
+        raise UsageError(f"the columns {', '.join(map(repr, sorted(used)))} differ in length")
+    nothing = [None] * max(lengths, default=0)
+    schema = pa.schema(pa.field(name, pa.large_string(), metadata=JSON_TEXT) for name in by_text)
+    table = pa.table([texts.get(name, nothing) for name in by_text], schema=schema)
+    return run(table).drop_columns(list(by_text))
+
+
+def _listed(name: str, column: Any) -> Any:
+    if isinstance(column, str | Mapping) or not hasattr(column, "__len__"):
+        raise UsageError(
+            f"{name!r} is one value, not a column. Put one row in a list, "
+            "and give Dataset.map batched=True"
+        )
+    return column.to_pylist() if hasattr(column, "to_pylist") else column
+
+
+def _as_json(cell: Any, from_arrow: bool) -> str:
+    """Columns mostly come from Arrow, whose structs give each row the fields of all the others."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, str):
+            return value
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping):
+            return {k: plain(v) for k, v in value.items() if v is not None or not from_arrow}
+        return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+    return json.dumps(plain(cell), default=str)
+
+
+def _one_batch(table: pa.Table) -> pa.RecordBatch:
+    return pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)

@@ -1,0 +1,138 @@
+import json
+import os
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import prefixscore
+from prefixscore import RunError, UsageError
+from prefixscore.tasks import InstructionSamplesTask, ScoreTask
+from tests.batch.jobs import assert_complete, save_rows, written
+from tests.support import ROOT
+
+QUESTIONS = ROOT / "examples" / "questions.jsonl"
+
+TWICE = """
+import subprocess, sys
+import psutil, ray
+import prefixscore
+
+rows, out, model = sys.argv[1:]
+child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+
+class Watching(prefixscore.tasks.ScoreTask):
+    def tally(self, table):
+        return {f"{ray.util.get_node_ip_address()} at nice {psutil.Process().nice()}": 1}
+
+    def metrics(self, totals):
+        return dict(totals)
+
+for name in "ab":
+    print(*prefixscore.run(rows, out + name, model=model, task=Watching()).metrics)
+    assert not ray.is_initialized() and child.poll() is None
+child.communicate(b"\\n")
+"""
+TYPED = """
+from pathlib import Path
+from typing import Any
+
+import prefixscore
+from prefixscore import RowError, RunError, Scorer, Summary
+from prefixscore.tasks import LossTask, ScoreTask
+from torch.nn import Module
+
+class Frame: ...
+
+def main(loaded: Module, tokenizer: object, frame: Frame) -> float:
+    scorer = Scorer("name", device="cpu", dtype="float32", max_batch_tokens=8)
+    scores = scorer.score("a", [" b"], token_logprobs=True, top_k=1)
+    answers: list[dict[str, Any]] = scorer.decide("a", [{"question": "b", "type": "boolean"}])
+    same: Frame = scorer(frame, task=LossTask())
+    columns: dict[str, Any] = scorer({"prompt": ["a"]})
+    rows: list[dict[str, Any]] = Scorer(loaded, tokenizer=tokenizer)([{"prompt": "a"}])
+    tokens: int = scorer.stats.path_tokens + scorer.stats.computed_tokens + scores.best
+    try:
+        summary: Summary = prefixscore.run(Path("a"), "b", model="c", task=ScoreTask(), no_ray=True)
+    except (RowError, RunError):
+        return scores[0].log_prob or 0
+    return summary.rows - summary.failed + summary.metrics["accuracy"]
+"""
+
+
+def test_a_job_gives_its_summary_and_stores_it(tiny_model, tmp_path, capsys, cli):
+    out = tmp_path / "out"
+    options = {"model": tiny_model, "no_ray": True, "rows_per_part": 4}
+    summary = prefixscore.run(QUESTIONS, out, task=ScoreTask(gold_column="gold"), **options)
+    table, printed = pq.read_table(out).to_pandas(), capsys.readouterr()
+    assert (summary.rows, summary.failed, printed.out) == (6, 0, "") and "6 of 6" in printed.err
+    assert summary.metrics["accuracy"] == (table["best"] == table["gold"]).mean()
+    stored = (out / "_summary.json").read_text()
+    assert (
+        json.loads(stored).items() >= {"rows": 6, "failed": 0, "metrics": summary.metrics}.items()
+    )
+
+    parts = written(out)
+    assert prefixscore.run(QUESTIONS, out, gold_column="gold", **options) == summary
+    assert prefixscore.run(QUESTIONS, out, **options).metrics == {}
+    assert (written(out), (out / "_summary.json").read_text()) == (parts, stored)
+    again = cli("score", QUESTIONS, out, "--model", tiny_model, "--gold-column=gold")
+    assert again.out.splitlines()[1] == str(summary).splitlines()[1]
+    prefixscore.run(QUESTIONS, out, gold_column="gold", gold_format="one-based", **options)
+    assert json.loads((out / "_summary.json").read_text())["metrics"]["judged"] == 4
+
+
+def test_files_and_the_other_commands_flags_are_keywords(tiny_model, tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("yes\nno\n")
+    options = {"model": tiny_model, "no_ray": True, "overwrite": True, "limit": 2}
+    prefixscore.run(QUESTIONS, tmp_path / "out", candidates_file=labels, **options)
+    assert set(pq.read_table(tmp_path / "out")["best_candidate"].to_pylist()) <= {"yes", "no"}
+    task = InstructionSamplesTask(instruction_column="prompt", response_column="gold")
+    assert prefixscore.run(QUESTIONS, tmp_path / "out", task=task, **options).rows == 2
+
+
+def test_it_raises_where_the_command_exits(tiny_model, tmp_path):
+    (rows := tmp_path / "in.jsonl").write_text('{"prompt": null, "candidates": ["a"]}\n')
+    for error, message, flags in (
+        (UsageError, "no column 'text'", {"prompt_column": "text"}),
+        (UsageError, "--actors must be at least 1", {"actors": 0}),
+        (TypeError, "unexpected keyword argument 'noray'", {"noray": True}),
+        (RunError, "every row failed, most often with: null prompt", {}),
+    ):
+        with pytest.raises(error, match=message):
+            prefixscore.run(rows, tmp_path / "out", model=tiny_model, no_ray=True, **flags)
+
+
+def test_it_joins_the_programs_ray_and_leaves_it_as_it_was(
+    shared_ray, tiny_model, tmp_path, scorer
+):
+    import ray.data
+
+    before = repr(ray.data.DataContext.get_current())
+    assert (
+        prefixscore.run(
+            save_rows(tmp_path / "in.parquet", 9), tmp_path / "out", model=tiny_model
+        ).rows
+        == 9
+    )
+    assert_complete(tmp_path / "out", scorer, 9)
+    assert ray.is_initialized() and repr(ray.data.DataContext.get_current()) == before
+
+
+@pytest.mark.xdist_group("ray")
+def test_a_program_that_imported_ray_gets_a_quiet_cluster_twice(tiny_model, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+    command = [sys.executable, "-c", TWICE, QUESTIONS, tmp_path / "out", tiny_model]
+    run = subprocess.run(
+        command, env=environment | {"HOME": tmp_path}, capture_output=True, text=True
+    )
+    assert run.stdout == f"127.0.0.1 at nice {os.nice(0)}\n" * 2, run.stderr
+    assert not (tmp_path / ".ray" / "auth_token").exists()
+
+
+def test_a_users_script_passes_mypy_strict(tmp_path):
+    (script := tmp_path / "script.py").write_text(TYPED)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", script]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout

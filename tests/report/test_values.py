@@ -1,0 +1,118 @@
+"""Reports of the tasks whose rows come to one number."""
+
+import io
+import json
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+from scipy import stats
+
+import prefixscore
+from prefixscore import tasks
+from prefixscore._report.distribution import QUANTILES, Distribution
+from tests.support import CASES, TEXT, save_model, tiny_module
+
+
+@settings(max_examples=20)
+@given(st.lists(st.floats(-1e9, 1e9, width=32) | st.sampled_from([0.0, -0.0, 2.5]), min_size=1))
+def test_quantiles_are_exact(values):
+    numbers = Distribution(io.BytesIO())
+    numbers.add(values[:3])
+    numbers.add(values[3:])
+    found = numbers.figures()
+    assert list(found["quantiles"].values()) == approx(
+        np.quantile(values, QUANTILES), rel=1e-12, abs=1e-6
+    )
+    assert found["histogram"]["counts"] == np.histogram(values, 24)[0].tolist()
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    draw = random.Random(0)
+
+    def text():
+        return " ".join(draw.choices(TEXT.split(), k=draw.randint(2, 8)))
+
+    names = "text", "instruction", "response", "chosen", "rejected", "query"
+    made = [
+        {name: text() for name in names}
+        | {"documents": [text(), text(), text()], "relevant": n % 3, "kind": n % 2}
+        | {"audio_tokens": [draw.choices(range(8), k=20) for _ in range(3)]}
+        for n in range(40)
+    ]
+    (path := tmp_path_factory.mktemp("rows") / "rows.json").write_text(json.dumps([*made, {}]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "values"),
+    [
+        (tasks.PerplexityTask(), "loss", lambda frame: frame["loss"]),
+        (tasks.LossTask(column_prefix="x_"), "loss", lambda frame: frame["x_loss"]),
+        (tasks.AudioLossTask(), "loss", lambda frame: frame["loss"]),
+        (tasks.PairsTask(), "margin", lambda frame: frame["margin"]),
+        (tasks.RerankTask(), "top relevance", lambda frame: frame["relevance"].map(max)),
+        (
+            tasks.RerankTask(gold_column="relevant"),
+            "nDCG@10",
+            lambda f: f.apply(
+                lambda r: 1 / np.log2(2 + list(r["ranking"]).index(r["relevant"])), axis=1
+            ),
+        ),
+        (
+            tasks.InstructionSamplesTask(),
+            "labelled tokens",
+            lambda f: f["labels"].map(lambda row: sum(row != -100)),
+        ),
+        (
+            tasks.AudioSamplesTask(settings={"num_audio_codebook": 3}),
+            "length",
+            lambda frame: frame["length"],
+        ),
+    ],
+)
+def test_every_task_has_a_report(task, name, values, rows, tiny_model, tmp_path, report, cli):
+    model, out = CASES / "audio_tiny" if "audio" in task.name else tiny_model, tmp_path / "out"
+    summary = prefixscore.run(rows, out, model=model, task=task, no_ray=True, rows_per_part=16)
+    found, expected = report(out, "--by=kind", "--rows=3"), values(pd.read_parquet(out)[:40])
+    assert (found["metrics"], found["failed"]) == (approx(summary.metrics), 1)
+    own = found["values"]
+    assert own["name"] == name and list(own["quantiles"].values()) == approx(
+        np.quantile(expected, QUANTILES)
+    )
+    assert [row["source_row"] for row in own["lowest"]] == list(expected.nsmallest(3).index)
+    assert [row["source_row"] for row in own["highest"]] == list(expected.nlargest(3).index)
+    for other in ([], [out]):
+        assert cli("report", out, *other, "--by=kind", "--html", tmp_path / "page.html").status == 0
+
+
+def test_two_models_losses_are_paired(rows, tiny_model, tmp_path, report, cli):
+    other = save_model(tmp_path / "model", tiny_module(seed=1))
+    for name, model in (("a", tiny_model), ("b", other)):
+        cli("perplexity", rows, tmp_path / name, "--model", model, "--no-ray")
+    first, second = (pd.read_parquet(tmp_path / name)[:40] for name in "ab")
+    found = report(tmp_path / "a", tmp_path / "b")
+    assert found["jobs"][0]["metrics"]["loss"] == approx(
+        np.average(first["loss"], weights=first["num_tokens"])
+    )
+    own, interval = (
+        found["comparison"],
+        stats.ttest_rel(second["loss"], first["loss"]).confidence_interval(),
+    )
+    assert (own["difference_low"], own["difference_high"]) == approx(interval)
+    assert own["examples"][0]["source_row"] == (second["loss"] - first["loss"]).abs().idxmax()
+    assert "takes no --gold-column" in cli("report", tmp_path / "a", "--gold-column=kind").err
+    assert "a perplexity and a score job" in cli("report", tmp_path / "a", CASES / "output_v1").err
+
+
+def test_a_users_own_task_is_counted(rows, tiny_model, tmp_path, report):
+    class Own(tasks.PerplexityTask):
+        name = "mine"
+
+    prefixscore.run(rows, tmp_path / "out", model=tiny_model, task=Own(), no_ray=True)
+    assert report(tmp_path / "out").items() >= {"task": "mine", "rows": 41, "failed": 1}.items()

@@ -1,6 +1,8 @@
 """The ways to score a table that the speed benchmark compares. Each gives one total a candidate."""
 
 import copy
+import tempfile
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -30,6 +32,38 @@ def pairs_of(table: pa.Table) -> list[tuple[str, str]]:
 def with_lm_eval(model, table: pa.Table) -> list[float]:
     requests = [SimpleNamespace(args=pair) for pair in pairs_of(table)]
     return [total for total, _ in model.loglikelihood(requests, disable_tqdm=True)]
+
+
+class CTranslate2:
+    """Its `score_batch` in float32, on all the cores. It shares nothing."""
+
+    def __init__(self, name: str, split: Callable) -> None:
+        import ctranslate2
+
+        self._tokenizer, self._split = AutoTokenizer.from_pretrained(name), split
+        threads = torch.get_num_threads()
+        with tempfile.TemporaryDirectory() as folder:
+            ctranslate2.converters.TransformersConverter(name).convert(folder, force=True)
+            self.generators = {
+                f"{workers} x {threads // workers} threads": ctranslate2.Generator(
+                    folder,
+                    compute_type="float32",
+                    inter_threads=workers,
+                    intra_threads=threads // workers,
+                )
+                for workers in {1, threads}
+            }
+
+    def __call__(self, generator, table: pa.Table) -> list[float]:
+        paths, starts = [], []
+        for row in table.to_pylist():
+            own, own_starts = self._split(**row)
+            paths, starts = paths + own, starts + own_starts
+        tokens = list(map(self._tokenizer.convert_ids_to_tokens, paths))
+        results = generator.score_batch(
+            tokens, max_batch_size=512, batch_type="tokens", max_input_length=0
+        )
+        return [sum(one.log_probs[start - 1 :]) for one, start in zip(results, starts, strict=True)]
 
 
 class KVFork:

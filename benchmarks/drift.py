@@ -4,13 +4,21 @@ python -m benchmarks.drift [PARQUET...]
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 
 from benchmarks import workloads
+from benchmarks.contenders import forget
 from prefixscore import Scorer
+
+
+def timed(scorer: Scorer, table):
+    forget(scorer)
+    started = time.perf_counter()
+    return scorer(table), time.perf_counter() - started
 
 
 def main() -> None:
@@ -19,19 +27,25 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--rows", type=int, default=48)
+    parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     scorers = [Scorer(arguments.model, dtype=dtype) for dtype in ("float32", arguments.dtype)]
 
-    print("| | mean error | largest | picks changed | rows warned | changed without a warning |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| | mean error | largest | picks changed | rows warned | changed unwarned | speed |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, table in workloads.tables(arguments.files, arguments.rows).items():
-        exact, half = (scorer(table) for scorer in scorers)
+        rounds = [[timed(scorer, table) for scorer in scorers] for _ in range(arguments.runs)]
+        (exact, _), (half, _) = rounds[0]
+        speed = np.median([wide / narrow for (_, wide), (_, narrow) in rounds])
         totals = (pc.struct_field(pc.list_flatten(t["scores"]), "log_prob") for t in (exact, half))
         errors = np.abs(pc.subtract(*totals).to_numpy())
         changed = exact["best"].to_numpy() != half["best"].to_numpy()
         warned = np.array(["drift" in "".join(row) for row in half["warnings"].to_pylist()])
         counts = " | ".join(str(flags.sum()) for flags in (changed, warned, changed & ~warned))
-        print(f"| `{name}` | {errors.mean():.3f} | {errors.max():.2f} | {counts} |", flush=True)
+        print(
+            f"| `{name}` | {errors.mean():.3f} | {errors.max():.2f} | {counts} | {speed:.2f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

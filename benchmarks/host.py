@@ -20,6 +20,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
@@ -45,6 +46,16 @@ def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -
     engine.backbone.read = lambda *arguments: -torch.rand(len(arguments[-1]), 2)
 
 
+def lone_rates(scorer: Scorer, rows: list[dict]) -> list[float]:
+    """Each row is a call of its own."""
+    forget(scorer)
+    before, started = scorer.stats.computed_tokens, time.perf_counter()
+    for row in rows:
+        scorer.score(**row)
+    seconds = time.perf_counter() - started
+    return [len(rows) / seconds, (scorer.stats.computed_tokens - before) / seconds]
+
+
 def answer(model: str, *, stubbed: bool) -> None:
     """For each file that stdin names, print the rows and the computed tokens a second."""
     if stubbed:
@@ -54,6 +65,9 @@ def answer(model: str, *, stubbed: bool) -> None:
         scorer = Scorer(model)
     for line in sys.stdin:
         table = pq.read_table(line.strip())
+        if Path(line.strip()).stem == "lone":
+            print(json.dumps(lone_rates(scorer, table.to_pylist())), flush=True)
+            continue
         forget(scorer)
         before, started = scorer.stats.computed_tokens, time.perf_counter()
         failed = len(table) - scorer(table)["error"].null_count
@@ -101,6 +115,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="also time this commit")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for its tokenizer")
     parser.add_argument("--forward", action="store_true", help="run the model too, on fewer rows")
+    parser.add_argument("--lone", action="store_true", help="run it on short calls, one by one")
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -110,7 +125,12 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, files = Path(name), []
-        for shape, table in workloads.tables(arguments.files, 1000).items():
+        tables = workloads.tables(arguments.files, 1000)
+        if arguments.lone:
+            prompts = [f"{number}. The capital of Italy is" for number in range(10, 42)]
+            rows = {"prompt": prompts, "candidates": [[" Rome", " Paris"]] * len(prompts)}
+            tables, arguments.forward = {"lone": pa.table(rows)}, True
+        for shape, table in tables.items():
             few = workloads.SHAPES.get(shape, workloads.RowCounts()).ours
             files.append(folder / f"{shape}.parquet")
             pq.write_table(table.slice(0, few) if arguments.forward else table, files[-1])

@@ -18,11 +18,12 @@ import torch
 from transformers.utils import logging
 
 from benchmarks import workloads
-from benchmarks.contenders import KVFork, forget, with_lm_eval, with_prefixscore
+from benchmarks.contenders import CTranslate2, KVFork, forget, with_lm_eval, with_prefixscore
 from benchmarks.efficiency import forest_of, matrix_rate, necessary_flops
 from prefixscore import Scorer
 
 OURS, HARNESS, FORK, LM_EVAL = "prefixscore", "prefixscore in lm-eval", "KV fork", "lm-eval"
+CT2 = "CTranslate2"
 
 
 class Field:
@@ -33,6 +34,7 @@ class Field:
         info = self.scorer.info
         self.device, self.dtype = torch.device(info.device), getattr(torch, info.dtype)
         self.fork = KVFork(name, self.device, self.dtype)
+        self.ct2: CTranslate2 | None = None
         self.batch_sizes, self.hf, self.harness = batch_sizes, None, None
         if batch_sizes and importlib.util.find_spec("lm_eval"):
             from lm_eval.models.huggingface import HFLM
@@ -55,6 +57,9 @@ class Field:
                     table.slice(0, counts.lm_eval),
                     partial(self._hf, size),
                 )
+        if self.ct2 and len(table["candidates"][0]) == 1:  # it shares nothing
+            for layout, generator in self.ct2.generators.items():
+                entries[f"{CT2} {layout}"] = (table, partial(self.ct2, generator))
         return entries
 
     def same_tokens(self, table: pa.Table) -> np.ndarray:
@@ -94,13 +99,16 @@ def measure(field: Field, table: pa.Table, counts: workloads.RowCounts, runs: in
             if name == OURS:
                 peak = (before + matrix_rate(field.device, field.dtype)) / 2
                 efficiencies.append(flops / seconds / peak)
-        # After the first round, lm-eval goes on at its best batch size only.
-        tried = [name for name in entries if name.startswith(LM_EVAL)]
-        for name in sorted(tried, key=lambda name: rates[name][0])[:-1]:
-            del entries[name]
+        # After the first round, a rival goes on at its best setting only.
+        for rival in (LM_EVAL, CT2):
+            tried = [name for name in entries if name.startswith(rival)]
+            for name in sorted(tried, key=lambda name: rates[name][0])[:-1]:
+                del entries[name]
 
     best = next((name for name in entries if name.startswith(LM_EVAL)), None)
     differences = {FORK: _difference(field, totals[OURS], totals[FORK])}
+    if ct2 := next((name for name in entries if name.startswith(CT2)), None):
+        differences[CT2] = _difference(field, totals[OURS], totals[ct2])
     if best:
         differences[HARNESS] = _difference(field, totals[HARNESS], totals[best])
         same = field.same_tokens(entries[best][0])
@@ -109,7 +117,7 @@ def measure(field: Field, table: pa.Table, counts: workloads.RowCounts, runs: in
             differences[LM_EVAL] = _difference(field, ours, totals[best][same])
     return {
         "rows": len(table),
-        "rows_per_second": {LM_EVAL if n == best else n: median(rates[n]) for n in entries},
+        "rows_per_second": {{best: LM_EVAL, ct2: CT2}.get(n, n): median(rates[n]) for n in entries},
         "tokens_per_node": (field.scorer.stats.computed_tokens - computed) / runs / len(forest),
         "efficiency": median(efficiencies),
         "largest_difference": differences,
@@ -133,7 +141,7 @@ def report(results: dict) -> None:
     def rate(result: dict, name: str) -> float:
         return result["rows_per_second"][name]
 
-    names = list(next(iter(results.values()))["rows_per_second"])
+    names = [name for name in next(iter(results.values()))["rows_per_second"] if name != CT2]
     print("| | " + " | ".join(results) + " |\n|---|" + "--:|" * len(results))
     for name in names:
         line(f"{name}, rows/s", lambda r, name=name: f"{rate(r, name):.3g}")
@@ -141,6 +149,10 @@ def report(results: dict) -> None:
         line(f"times {name}", lambda r, name=name: f"{rate(r, OURS) / rate(r, name):.3g}")
     if HARNESS in names:
         line("speed kept in lm-eval", lambda r: f"{rate(r, HARNESS) / rate(r, OURS):.0%}")
+    for shape, result in results.items():
+        if theirs := result["rows_per_second"].get(CT2):
+            ratio = f"{rate(result, OURS) / theirs:.3g}"
+            line(f"times {CT2} on {shape}", lambda r, own=result, ratio=ratio: ratio * (r is own))
     line("computed tokens over the trie's nodes", lambda r: f"{r['tokens_per_node']:.2f}")
     line("efficiency", lambda r: f"{r['efficiency']:.0%}")
     line("largest difference, nats", lambda r: f"{max(r['largest_difference'].values()):.1g}")
@@ -157,6 +169,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--scale", type=float, help="times the rows; default 1, or 16 on cuda")
     parser.add_argument("--lm-eval-batch-sizes", type=int, nargs="*", default=[4, 8])
+    parser.add_argument("--ctranslate2", action="store_true", help="on rows of one candidate")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     logging.set_verbosity_error()
@@ -180,6 +193,8 @@ def main() -> None:
         elif arguments.hybrid:
             model = workloads.save_with_tokenizer(Path(folder), model, workloads.HYBRID_130M)
         field = Field(model, arguments.device, arguments.lm_eval_batch_sizes, arguments.sharing)
+        if arguments.ctranslate2:
+            field.ct2 = CTranslate2(model, field.fork.split)
         info = field.scorer.info
         print(f"{info.device}, {info.dtype}, {info.mode}, {info.kernel}: {info.reason}")
         results = {}

@@ -117,6 +117,7 @@ def test_ray_sorts_alike_though_a_worker_dies_and_the_driver_reads_no_rows(
 
     monkeypatch.setattr("prefixscore._batch.job.Grouping", Deadly)
     monkeypatch.setattr(executor, "_LITTLE", 0)
+    monkeypatch.setattr("prefixscore._cluster.pipeline._TASKS_AT_ONCE", 2)
     for owner, name in ((Location, "open"), (JsonShard, "read"), (RowReader, "read")):
         own = getattr(owner, name)
 

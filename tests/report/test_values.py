@@ -42,7 +42,7 @@ def rows(tmp_path_factory):
     made = [
         {name: text() for name in names}
         | {"documents": [text(), text(), text()], "relevant": n % 3, "kind": n % 2}
-        | {"audio_tokens": [draw.choices(range(8), k=20) for _ in range(3)]}
+        | {"audio_tokens": [draw.choices(range(8), k=20) for _ in range(4)]}
         for n in range(40)
     ]
     (path := tmp_path_factory.mktemp("rows") / "rows.json").write_text(json.dumps([*made, {}]))
@@ -70,7 +70,7 @@ def rows(tmp_path_factory):
             lambda f: f["labels"].map(lambda row: sum(row != -100)),
         ),
         (
-            tasks.AudioSamplesTask(settings={"num_audio_codebook": 3}),
+            tasks.AudioSamplesTask(settings={"num_audio_codebook": 4}),
             "length",
             lambda frame: frame["length"],
         ),

@@ -27,7 +27,7 @@ from prefixscore._model import Model, quiet_libraries
 
 # Ray spends a retry every 5 s while an actor is out of reach, so these last for an hour.
 _RETRIES = {"max_restarts": 32, "max_task_retries": 720}
-_MOST_TASKS = 2048
+_MOST_TASKS, _TASKS_AT_ONCE = 4096, 512
 
 
 class RayExecutor:
@@ -44,14 +44,14 @@ class RayExecutor:
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         task, shared = ray.remote(scheduling_strategy="SPREAD")(_apply), ray.put(work)
-        size = -(-len(items) // _MOST_TASKS)
-        started = [task.remote(shared, items[at : at + size]) for at in range(0, len(items), size)]
-        try:
-            with _explained():
-                return [result for some in ray.get(started) for result in some]
-        finally:
-            for reference in started:
-                ray.cancel(reference)
+        size, started = -(-len(items) // _MOST_TASKS), list[Any]()
+        # Few wait at a time, since cancelling a task as it ends can crash Ray's driver.
+        with _explained():
+            for start in range(0, len(items), size):
+                if len(started) >= _TASKS_AT_ONCE:
+                    ray.get(started[-_TASKS_AT_ONCE])
+                started.append(task.remote(shared, items[start : start + size]))
+            return [result for some in ray.get(started) for result in some]
 
     def sort(self, sort: Sort) -> Iterator[pa.Table]:
         def keyed(ticket: pa.Table) -> Iterator[pa.Table]:

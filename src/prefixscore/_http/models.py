@@ -20,7 +20,7 @@ from prefixscore._http.tasks import ServedDecisions, ServedScorer
 from prefixscore._model import Model, ModelOptions
 from prefixscore._scorer import Scorer
 from prefixscore._text.tokenizer import Tokenizer
-from prefixscore.tasks import RerankTask
+from prefixscore.tasks import DecideTask, RerankTask
 
 DEFAULT_ALIAS = "jev-latest"
 _LOADING = threading.Lock()  # transformers changes global state while it loads
@@ -120,4 +120,5 @@ class Catalog:
 
 def _warm_up(scorer: Scorer) -> None:
     with suppress(RowError, UsageError):  # a model that fails on this may still answer others
-        scorer.decide("Warm.", [{"type": "boolean", "question": "Ready?"}])
+        row = {"state": "Warm.", "questions": [{"type": "boolean", "question": "Ready?"}]}
+        scorer([row], task=DecideTask())

@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -214,7 +215,7 @@ def test_a_damaged_head_is_a_clear_error(head, tiny_model, name, content, compla
 @pytest.mark.parametrize("states", [10, 37])
 def test_every_split_has_states_of_its_own(states, low):
     draws = [low + index / 1000 for index in range(states)] * 2
-    splits = split_by_state([Example("choice", None, None, None, draw) for draw in draws])
+    splits = split_by_state([Example(None, None, None, None, draw) for draw in draws])
     held = [{example.draw for example in split} for split in vars(splits).values()]
     assert all(held) and sum(map(len, held)) == states
     assert sum(map(len, vars(splits).values())) == len(draws)
@@ -226,7 +227,7 @@ def test_each_type_gets_its_own_temperature():
     head.scorer.fc2.weight.data *= 30
     sets = [torch.randn(2 + index % 3, 8) for index in range(300)]
     examples = [
-        Example(kind, vectors, (logits / temperature).softmax(0), None, 0)
+        Example(SimpleNamespace(type=kind), vectors, (logits / temperature).softmax(0), None, 0)
         for kind, temperature in (("choice", 2.0), ("score", 0.5))
         for vectors, logits in zip(sets, head.infer(sets), strict=True)
     ]

@@ -30,7 +30,7 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 @pytest.fixture(autouse=True, scope="module")
 def fused_first():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ladder, "_kernels", lambda _: [(FusedKernel, None), (TiledKernel, None)])
+        patch.setattr(ladder, "_kernels", lambda *_: [(FusedKernel, None), (TiledKernel, None)])
         yield
 
 

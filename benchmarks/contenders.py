@@ -16,8 +16,10 @@ FORK_BATCH = 16
 
 def forget(scorer: Scorer) -> None:
     """Empty the prefix cache, so that a timed run starts with nothing."""
-    if shared := scorer._model.engine.shared:
+    if hasattr(shared := scorer._model.engine.shared, "forget"):
         shared.forget()
+    elif shared and shared.cache:  # an earlier commit, which benchmarks.host compares with
+        shared.cache.clear()
 
 
 def with_prefixscore(scorer: Scorer, table: pa.Table) -> list[float]:

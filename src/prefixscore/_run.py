@@ -17,6 +17,7 @@ from prefixscore._batch.summary import Summary, aligned, summary_of
 from prefixscore._batch.totals import Totals
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import Model, ModelOptions
 from prefixscore._table.task import Task
 from prefixscore.tasks._decide.questions_file import read_questions
@@ -51,6 +52,8 @@ def run(
     if not isinstance(model, str | os.PathLike):
         raise UsageError("a job needs the model's name or folder; save it first, or use Scorer")
     task = task or ScoreTask()
+    if isinstance(template := flags.get("chat_template"), os.PathLike):
+        flags["chat_template"] = read_text(os.fspath(template), None)
     flags = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in flags.items()}
     for name, read in _FROM_FILES.items():
         if hasattr(task, name) and (path := flags.pop(f"{name}_file", None)):

@@ -1,5 +1,9 @@
 """A model that the caller holds, and goes on training."""
 
+import copy
+from pathlib import Path
+
+import datasets
 import peft
 import pytest
 import torch
@@ -120,4 +124,16 @@ def test_what_cannot_hold_is_refused(tiny_model):
     ):
         with pytest.raises(UsageError, match=message):
             Scorer(model, **{"tokenizer": tokenizer} | options)
-    assert found(Scorer(module, tokenizer=tiny_model)) == expected(module)
+    assert found(Scorer(module, tokenizer=Path(tiny_model))) == expected(module)
+
+
+def test_the_cache_of_datasets_keeps_no_result_of_earlier_weights(tmp_path):
+    datasets.Dataset.from_list([{"prompt": TEXT, "candidates": CANDIDATES}]).save_to_disk(tmp_path)
+    module, rows = tiny_module(), datasets.load_from_disk(tmp_path)
+    scorer = Scorer(module, tokenizer=tiny_tokenizer())
+    for _ in range(2):
+        scores = rows.map(scorer, batched=True)[0]["scores"]
+        assert [score["log_prob"] for score in scores] == expected(module)
+        train(module)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        copy.deepcopy(scorer)

@@ -10,7 +10,7 @@ import prefixscore
 from prefixscore import RunError, UsageError
 from prefixscore.tasks import InstructionSamplesTask, ScoreTask
 from tests.batch.jobs import assert_complete, save_rows, written
-from tests.support import ROOT
+from tests.support import CASES, ROOT
 
 QUESTIONS = ROOT / "examples" / "questions.jsonl"
 
@@ -88,6 +88,12 @@ def test_files_and_the_other_commands_flags_are_keywords(tiny_model, tmp_path):
     options = {"model": tiny_model, "no_ray": True, "overwrite": True, "limit": 2}
     prefixscore.run(QUESTIONS, tmp_path / "out", candidates_file=labels, **options)
     assert set(pq.read_table(tmp_path / "out")["best_candidate"].to_pylist()) <= {"yes", "no"}
+    template, out = CASES / "chat_templates/plain.jinja", tmp_path / "out"
+    prefixscore.run(QUESTIONS, out, chat=True, chat_template=template, **options)
+    stored = json.loads((out / "_manifest.json").read_text())["settings"]["chat_template"]
+    assert stored == template.read_text()
+    with pytest.raises(prefixscore.UsageError, match="give its text, not its name"):
+        prefixscore.run(QUESTIONS, out, chat=True, chat_template=str(template), **options)
     task = InstructionSamplesTask(instruction_column="prompt", response_column="gold")
     assert prefixscore.run(QUESTIONS, tmp_path / "out", task=task, **options).rows == 2
 

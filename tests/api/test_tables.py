@@ -156,3 +156,20 @@ def test_the_example_compares_two_models(tiny_model, tmp_path, monkeypatch, caps
     monkeypatch.setattr(sys, "argv", ["", tiny_model, other])
     differ = runpy.run_path(str(ROOT / "examples" / "compare_models.py"))["differ"]
     assert f"They disagree on {len(differ)} of 6" in capsys.readouterr().out and len(differ)
+
+
+@pytest.mark.parametrize("task", [ScoreTask(), ScoreTask(template="Q: {prompt}")])
+def test_missing_values_and_bytes_are_never_scored_as_their_names(scorer, task):
+    prompts = ["a", pd.NA, pd.NaT, np.nan, b"a"]
+    found = scorer([{"prompt": p, "candidates": [" b"]} for p in prompts], task=task)
+    causes = [row["error"] and row["error"].split()[0] for row in found]
+    assert causes == [None, "null", "null", "null", "bad"]
+
+
+def test_fixed_candidates_may_be_an_array_but_not_one_text(scorer):
+    labels, rows = np.array([" a", " b"]), [{"prompt": "c"}]
+    task = ScoreTask(candidates=labels)
+    assert task.identity() == ScoreTask(candidates=[" a", " b"]).identity()
+    assert scorer(rows, task=task)[0]["best"] == scorer.score("c", labels).best
+    with pytest.raises(UsageError, match="candidate takes a list"):
+        ScoreTask(candidate="yes")

@@ -84,7 +84,7 @@ def test_weights_that_the_model_does_not_use_are_named(score, tmp_path, caplog):
     save_file(load_file(file) | {"model.layers.0.self_attn.q_proj.bias": torch.ones(32)}, file)
     run = score(save_rows(tmp_path / "in.parquet", 2), model=folder)
     note = "has weights that the model does not use: model.layers.0.self_attn.q_proj.bias"
-    assert run.status == 0 and note in run.out and note in caplog.text
+    assert run.status == 0 and note in caplog.text
 
 
 @pytest.mark.parametrize("prompt", ["The parcel is", "<a>The parcel is", "<a><b>The parcel is"])

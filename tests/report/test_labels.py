@@ -129,6 +129,22 @@ def test_the_same_rows_saved_another_way_are_compared_and_others_refused(
         assert run.status == 2 and "over different rows" in run.err
 
 
+def test_each_job_keeps_its_gold_and_reordered_candidates_agree(score, report, cli, tmp_path):
+    frame = pd.DataFrame({"prompt": ["a", "b c", "d"], "gold": 0, "other_gold": 1, "note": None})
+    frame["candidates"], frame["reversed"] = [[" x", " y z"]] * 3, [[" y z", " x"]] * 3
+    frame.to_parquet(tmp_path / "in.parquet")
+    frame.to_csv(tmp_path / "in.csv", index=False)
+    frame.rename(columns={"prompt": "text"})[::-1].to_parquet(tmp_path / "other.parquet")
+    first, second, third = (tmp_path / name for name in "abc")
+    score(tmp_path / "in.parquet", "--gold-column=gold", output=first)
+    flags = "--gold-column=other_gold", "--candidates-column=reversed"
+    score(tmp_path / "in.csv", *flags, output=second)
+    found = report(first, second)["comparison"]
+    assert (found["rows"], found["difference"], found["disagreements"]) == (3, 0, 0)
+    score(tmp_path / "other.parquet", "--prompt-column=text", output=third)
+    assert "may be over different rows" in cli("report", first, third).err
+
+
 def test_under_top_k_1_confidence_is_left_out(jobs, report, cli):
     output = jobs.run("top", top_k=1, normalize=None, limit=50)
     assert not {"coverage", "values"} & report(output).keys()

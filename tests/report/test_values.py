@@ -91,7 +91,7 @@ def test_every_task_has_a_report(task, name, values, rows, tiny_model, tmp_path,
         assert cli("report", out, *other, "--by=kind", "--html", tmp_path / "page.html").status == 0
 
 
-def test_two_models_losses_are_paired(rows, tiny_model, tmp_path, report, cli):
+def test_two_models_are_paired_by_bits_per_byte(rows, tiny_model, tmp_path, report, cli):
     other = save_model(tmp_path / "model", tiny_module(seed=1))
     for name, model in (("a", tiny_model), ("b", other)):
         cli("perplexity", rows, tmp_path / name, "--model", model, "--no-ray")
@@ -100,12 +100,13 @@ def test_two_models_losses_are_paired(rows, tiny_model, tmp_path, report, cli):
     assert found["jobs"][0]["metrics"]["loss"] == approx(
         np.average(first["loss"], weights=first["num_tokens"])
     )
+    bits = second["bits_per_byte"], first["bits_per_byte"]
     own, interval = (
         found["comparison"],
-        stats.ttest_rel(second["loss"], first["loss"]).confidence_interval(),
+        stats.ttest_rel(*bits).confidence_interval(),
     )
     assert (own["difference_low"], own["difference_high"]) == approx(interval)
-    assert own["examples"][0]["source_row"] == (second["loss"] - first["loss"]).abs().idxmax()
+    assert own["examples"][0]["source_row"] == (bits[0] - bits[1]).abs().idxmax()
     assert "takes no --gold-column" in cli("report", tmp_path / "a", "--gold-column=kind").err
     assert "a perplexity and a score job" in cli("report", tmp_path / "a", CASES / "output_v1").err
 

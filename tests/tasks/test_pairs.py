@@ -32,6 +32,7 @@ AS_TEXT = "The parcel is", " late", " about billing"
 ROWS = [
     (dict(zip(("prompt", "chosen", "rejected"), AS_TEXT, strict=True)), AS_TEXT),
     ({"chosen": "The parcel is late", "rejected": "The parcel is about billing"}, AS_TEXT),
+    ({"prompt": "", "chosen": "The parcel is late", "rejected": "".join(AS_TEXT[::2])}, AS_TEXT),
     ({"chosen": "yes", "rejected": "I play"}, ("", "yes", "I play")),
     ({"prompt": ASKED, "chosen": YES, "rejected": NO}, AS_CHAT),
     ({"chosen": ASKED + YES, "rejected": ASKED + NO}, AS_CHAT),

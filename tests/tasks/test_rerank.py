@@ -80,7 +80,7 @@ def test_a_long_document_is_an_error_or_loses_its_end(tmp_path):
 def test_the_command_gives_ndcg_and_mrr(cli, tiny_model, tmp_path):
     documents, draw = [f"Day {n}" for n in range(14)], np.random.default_rng(0)
     grades = [*draw.integers(0, 3, (3, 14)).tolist(), [int(n == 4) for n in range(14)]]
-    golds = [grades[0], json.dumps(grades[1]), grades[2], 4, None, 14]
+    golds = [grades[0], json.dumps(grades[1]), str(np.array(grades[2], float)), 4, None, 15]
     rows = [{"query": f"Q{n}", "documents": documents, "gold": g} for n, g in enumerate(golds)]
     (tmp_path / "in.json").write_text(json.dumps([*rows, {"query": "a", "documents": []}]))
     flags = "--model", tiny_model, "--no-ray", "--gold-column=gold"
@@ -92,3 +92,17 @@ def test_the_command_gives_ndcg_and_mrr(cli, tiny_model, tmp_path):
     assert f"{ndcg_score(grades, relevance, k=10):.4f} over 4 queries" in run.out
     assert f"{(1 / (firsts + 1)).mean():.4f}\n" in run.out and "2 where 'gold'" in run.out
     assert failed["error"] == "no documents"
+
+
+@pytest.mark.parametrize(
+    ("golds", "judged"), [([1, 2], None), ([0, 1, 2], 2), (["[True, False]", "[ True False]"], 2)]
+)
+def test_gold_that_counts_from_one_gives_no_figure(golds, judged, cli, tiny_model, tmp_path):
+    rows = [{"query": "Q", "documents": ["a", "b"], "gold": gold} for gold in golds]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    flags = "--model", tiny_model, "--no-ray", "--gold-column=gold"
+    run = cli("rerank", tmp_path / "in.json", tmp_path / "out", *flags)
+    assert ("seems to count from 1" in run.out) == (not judged)
+    found = json.loads(cli("report", tmp_path / "out", "--json", "--by=gold").out)
+    assert found["metrics"].get("judged") == judged
+    assert any(group["metrics"] for group in found["groups"].values()) == bool(judged)

@@ -10,6 +10,7 @@ import pytest
 from prefixscore import RowError, Scorer, UsageError
 from prefixscore._text.chat import Chat
 from prefixscore.tasks import DecideTask, LossTask, ScoreTask
+from prefixscore.tasks._echo import EchoTask
 from tests.batch.jobs import log_probs
 from tests.support import CASES, near, read_cases, tiny_tokenizer
 
@@ -138,3 +139,21 @@ def test_a_real_model_continues_a_begun_reply():
     ]
     [score] = Scorer("HuggingFaceTB/SmolLM2-135M-Instruct").score(begun, [" Madrid"], chat=True)
     assert score.log_prob > -1
+
+
+@pytest.mark.parametrize(
+    ("option", "asks"), [("enable_thinking", True), ("preserve_thinking", False)]
+)
+def test_only_an_option_that_asks_for_thinking_leaves_the_thoughts_open(option, asks):
+    slot = Chat(tiny_tokenizer(), template("thinking"), options={option: True}).slot(ASKED)
+    assert ("</think>" not in slot.prompt) == asks
+
+
+def test_a_space_before_the_reply_is_left_to_its_first_token(scorer):
+    spaced = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    rows = [{"messages": ASKED}, {"messages": [*ASKED, {"role": "assistant", "content": "It "}]}]
+    found = scorer.prepare(EchoTask(chat_template=spaced), rows)
+    assert [row.prompts[0].text.split("\n")[-1] for row in found] == [
+        "assistant:",
+        "assistant: It ",
+    ]

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.scan import Inputs, RowReader
-from prefixscore._model import Model
+from prefixscore._model import Model, ModelOptions
 from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
 from prefixscore._text.chat import Chat, Slot
@@ -26,8 +27,9 @@ def in_format_of(stored: Manifest, task: Task[Any]) -> Task[Any]:
 
 
 def check_same_rules(
-    stored: Manifest, output: OutputFolder, inputs: Inputs, task: Task[Any], model: Model
+    stored: Manifest, output: OutputFolder, inputs: Inputs, task: Task[Any], options: ModelOptions
 ) -> None:
+    model = Model(options)
     cause = _rounded_logits(stored, model) or _other_model(model)
     reader = RowReader(inputs)
     for part in range(stored.parts):
@@ -88,8 +90,7 @@ def _other_chat(table: pa.Table, model: Model, task: Task[Any]) -> str | None:
         return "whose chat template printed the date of each part"
     if not chats:
         return None
-    earlier: Any = object.__new__(Model)
-    vars(earlier).update(vars(model))
+    earlier: Any = copy(model)
     earlier.chat = lambda *_: _GenerationPrompt(model.tokenizer.hf)
     pairs = zip(prepared_rows(task, earlier, table), prepared_rows(task, model, table), strict=True)
     if any(_tokens(then) != _tokens(now) for then, now in pairs):

@@ -61,7 +61,8 @@ def run_job(
             totals, pending = take_stock(output, manifest, task, workers)
 
         if pending and manifest.format_version < FORMAT_VERSION:
-            workers(partial(check_same_rules, manifest, output, inputs, task), [model], inputs.size)
+            check = partial(check_same_rules, manifest, output, inputs, task)
+            workers(check, [model.pinned(model.options.dtype)], inputs.size)
         if pending != []:
             if options.overwrite:
                 output.remove_temporaries()

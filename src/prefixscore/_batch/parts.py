@@ -6,7 +6,7 @@ from typing import Any
 from prefixscore._errors import RowError
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._inputs.spread import Spread, in_threads
-from prefixscore._model import Model
+from prefixscore._model import Model, ModelOptions
 from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
 
@@ -39,13 +39,13 @@ def rows_per_part(
         return min(even, _MOST_ROWS_ON_A_CPU)
     tokens = min(max(_FLOPS_IN_A_PART / (2 * model.rough_weights), _FEWEST_TOKENS), _MOST_TOKENS)
     sample = partial(_tokens_per_row, inputs, task, min(_ROWS_IN_A_SAMPLE, fitting // 8 + 1))
-    [each] = spread(sample, [model], inputs.size)
+    [each] = spread(sample, [model.pinned(model.options.dtype)], inputs.size)
     return max(1, min(even, int(tokens / each), _MOST_ROWS_ON_A_GPU))
 
 
-def _tokens_per_row(inputs: Inputs, task: Task[Any], length: int, model: Model) -> float:
+def _tokens_per_row(inputs: Inputs, task: Task[Any], length: int, options: ModelOptions) -> float:
     """What a row costs once prefixes are shared, from runs of rows across the input."""
-    reader, prepared = RowReader(inputs), []
+    model, reader, prepared = Model(options), RowReader(inputs), []
     for start in range(0, inputs.rows, max(length, -(-inputs.rows // _SAMPLES))):
         table = reader.read(range(start, min(start + length, inputs.rows)))
         rows = prepared_rows(task, model, table)

@@ -4,6 +4,7 @@ Its weights can change in ways that leave no trace, so nothing that it computed 
 """
 
 import copy
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,9 +30,9 @@ class BorrowedModel(Model):
         self._module = _unwrapped(given)
         if tokenizer is None:
             raise UsageError("a model in memory needs its tokenizer: pass tokenizer=")
-        if isinstance(tokenizer, str):
+        if isinstance(tokenizer, str | os.PathLike):
             trust = options.trust_remote_code
-            tokenizer = load_tokenizer(locate(tokenizer), None, trust_remote_code=trust)
+            tokenizer = load_tokenizer(locate(os.fspath(tokenizer)), None, trust_remote_code=trust)
         self._given_tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
         name = self._module.config.name_or_path or type(self._module).__name__
         super().__init__(replace(options, model=name, prefix_cache_mb=0))

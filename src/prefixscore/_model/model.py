@@ -79,9 +79,14 @@ class Model:
         """Every call that a `Scorer` makes is within this."""
         return nullcontext()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker gets the same model, with nothing loaded."""
-        return Model, (self.pinned(self.options.dtype),)
+    def __getstate__(self) -> dict[str, Any]:
+        # `datasets` keys its cache by the pickle, which would not tell one state of the weights
+        # from another.
+        if self.running or not self.owns_weights:
+            raise TypeError(
+                "a Scorer with loaded weights cannot be pickled; make one in each process"
+            )
+        return vars(self)
 
     def pinned(self, dtype: Any) -> ModelOptions:
         """Options that load this very model on any worker, even if its Hub branch moves."""

@@ -15,13 +15,16 @@ import pyarrow.compute as pc
 from prefixscore._errors import UsageError
 from prefixscore._report.figures import Figures, group_names
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.observations import Observation, described, observe, value_name
+from prefixscore._report.observations import Label, Observation, described, observe, value_name
 from prefixscore._report.paired import Paired
+from prefixscore._table.cells import is_absent
+from prefixscore._table.column_names import find_column
 from prefixscore._table.rows import read_rows
 
-# `total` is the sum of a row's `count` values, and `picks` and `cells` are checksums.
+# `total` is the sum of a row's `count` values.
+_CHECKSUMS = "cells", "offered", "texts", "positions"
 _ROW = np.dtype(
-    [("place", "i8"), ("total", "f8"), ("count", "i4"), ("picks", "u4"), ("cells", "u4")]
+    [("place", "i8"), ("total", "f8"), ("count", "i4"), *((name, "u4") for name in _CHECKSUMS)]
 )
 
 
@@ -40,6 +43,8 @@ def compare(
     first: FinishedJob, second: FinishedJob, *, judged: bool, by: str | None, shown: int
 ) -> Figures:
     """The jobs' gold formats are settled. If `judged`, accuracies are compared, else the values."""
+    if first.manifest.task == "perplexity":  # a loss is per token, so it depends on the tokenizer
+        first, second = (replace(job, measure="bits_per_byte") for job in (first, second))
     whole, groups, counts = Paired(), defaultdict[str, Paired](Paired), Counter[str]()
     widest: list[tuple[float, int, int]] = []
     compared = _columns_to_compare(first, second)
@@ -60,9 +65,7 @@ def compare(
                 groups[name].add(*columns[:, both & (names == name)])
 
             gaps = (theirs["total"] - ours["total"]) * both
-            differ = (
-                (ours["picks"] != theirs["picks"]) & (ours["picks"] > 0) & (theirs["picks"] > 0)
-            )
+            differ = _picks_differ(ours, theirs)
             if value_name(first) != "confidence":
                 differ = gaps != 0
             elif not judged:
@@ -101,11 +104,25 @@ def _columns_to_compare(first: FinishedJob, second: FinishedJob) -> list[str]:
     if files[0] == files[1] and same_reading:
         return []
     ours, theirs = (list(job.manifest.columns)[:-2] for job in (first, second))
-    if not (common := [name for name in ours if name in theirs]):
+    common = [name for name in ours if name in theirs]
+    if not any(_prompt_is_within(job, common) for job in (first, second)):
         raise UsageError(
-            f"{first.name} and {second.name} are over different rows: no column is in both"
+            f"{first.name} and {second.name} may be over different rows: their input files differ, "
+            "and neither has the columns of the other's prompt"
         )
     return common
+
+
+def _prompt_is_within(job: FinishedJob, columns: list[str]) -> bool:
+    own = [name for name in job.task.prompt_columns() if find_column(name, job.manifest.columns)]
+    return all(find_column(name, columns) for name in own)
+
+
+def _picks_differ(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """The same candidates may be in another order, and others may be the same ones reworded."""
+    texts, positions = (ours[name] != theirs[name] for name in ("texts", "positions"))
+    both_picked = (ours["texts"] > 0) & (theirs["texts"] > 0)
+    return np.where(ours["offered"] == theirs["offered"], texts, positions) & both_picked
 
 
 def _rows(
@@ -121,11 +138,12 @@ def _rows(
         if compared:
             rows["cells"] = [_checksum(*row.values()) for row in read_rows(table, compared)]
         good = np.flatnonzero(pc.is_null(job.added(table, "error")).to_numpy())
-        total, count, picks = rows["total"], rows["count"], rows["picks"]
+        total, count, picks = rows["total"], rows["count"], [rows[n] for n in _CHECKSUMS[1:]]
         for seen in observe(job, job.good_rows(table)):
             row = good[seen.row]
             if seen.picked:
-                picks[row] = _checksum(picks[row], seen.picked.position) | 1
+                for sums, value in zip(picks, _pick(seen), strict=True):
+                    sums[row] = _checksum(sums[row], value) | 1
             if not judged or seen.right is not None:
                 total[row] += bool(seen.right) if judged else seen.value
                 count[row] += 1
@@ -134,13 +152,21 @@ def _rows(
 
 def _checksum(*cells: object) -> int:
     """CSV holds every cell as text, and a list as JSON or as Python prints it."""
-    return zlib.crc32("\0".join(map(str, cells)).replace("'", '"').encode(errors="replace"))
+    text = "\0".join("" if is_absent(cell) else str(cell) for cell in cells)
+    return zlib.crc32(text.replace("'", '"').encode(errors="replace"))
+
+
+def _pick(seen: Observation) -> tuple[list[str], str, int]:
+    picked = seen.picked or Label("", "", 0)
+    return sorted(str(text).strip() for text in seen.offered), picked.text, picked.position
 
 
 def _disagreement(first: FinishedJob, second: FinishedJob, *places: int) -> Figures:
     (table, ours), (_, theirs) = map(_observed_at, (first, second), places)
     pairs = list(zip(ours, theirs, strict=False))
-    one, other = next(((a, b) for a, b in pairs if a.picked != b.picked), pairs[0])
+    picks = [(_pick(one), _pick(other)) for one, other in pairs]
+    differ = [a[1] != b[1] if a[0] == b[0] else a[2] != b[2] for a, b in picks]
+    one, other = pairs[int(np.argmax(differ))]
     row = described(first, table, replace(one, picked=None, gold=None))
     del row["value"]
     if one.picked and other.picked:

@@ -17,6 +17,7 @@ from prefixscore._inputs.locations import parse_location
 from prefixscore._table.column_names import find_column
 from prefixscore._table.gold import chosen_formats
 from prefixscore._table.task import Task
+from prefixscore.tasks._rerank.quality import counts_from_one
 
 _TASKS = {getattr(tasks, n).name: getattr(tasks, n) for n in tasks.__all__ if n != "Task"}
 _ROWS_AT_ONCE = 2048
@@ -28,6 +29,8 @@ class FinishedJob:
     output: OutputFolder
     manifest: Manifest
     task: Task[Any]
+    measure: str | None = None
+    """The column to read in place of the task's usual one."""
 
     @staticmethod
     def open(name: str) -> "FinishedJob":
@@ -67,6 +70,8 @@ class FinishedJob:
 
     def settled(self, totals: Totals) -> "FinishedJob":
         """With the gold format that fits the whole job, so that no group reads it another way."""
+        if isinstance(self.task, tasks.RerankTask) and counts_from_one(totals.tally):
+            return replace(self, task=replace(self.task, gold_column=None))
         if not (asked := getattr(self.task, "gold_format", None)):
             return self
         return self.judged_by(None, chosen_formats(asked, totals.tally)[0])

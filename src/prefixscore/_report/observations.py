@@ -1,9 +1,9 @@
 """What each task's rows come to: a pick among labels, or one number."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -44,6 +44,8 @@ class Observation:
     gold: Label | None = None
     """Of several right candidates, the picked one if it is among them."""
     right: bool | None = None
+    offered: Sequence[Any] = ()
+    """What it was picked from."""
 
 
 def value_name(job: FinishedJob) -> str | None:
@@ -53,7 +55,9 @@ def value_name(job: FinishedJob) -> str | None:
         return "confidence"
     if isinstance(task, RerankTask):
         return "nDCG@10" if task.gold_column else "top relevance"
-    return "labelled tokens" if task.name == "samples instruction" else _COLUMNS.get(task.name)
+    if task.name == "samples instruction":
+        return "labelled tokens"
+    return job.measure or _COLUMNS.get(task.name)
 
 
 def observe(job: FinishedJob, table: pa.Table) -> Iterator[Observation]:
@@ -101,12 +105,12 @@ def _picks(job: FinishedJob, task: ScoreTask, table: pa.Table) -> Iterator[Obser
         found, candidates = task.labelled_candidates(row)
         picked = Label("", str(candidates[best]).strip(), best)
         if not (rights := found.get(task.gold_format)):
-            yield Observation(index, value, picked)
+            yield Observation(index, value, picked, offered=candidates)
         elif any(candidates[right] == candidates[best] for right in rights):
-            yield Observation(index, value, picked, picked, True)
+            yield Observation(index, value, picked, picked, True, candidates)
         else:
             gold = Label("", str(candidates[rights[0]]).strip(), rights[0])
-            yield Observation(index, value, picked, gold, False)
+            yield Observation(index, value, picked, gold, False, candidates)
 
 
 def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Observation]:
@@ -121,17 +125,17 @@ def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Ob
             labels = [Label(question.id, text, n) for n, text in enumerate(question.descriptions)]
             predicted = [shares[key] for key in question.keys]
             best = labels[predicted.index(max(predicted))]
-            seen = Observation(index, max(predicted), best)
+            seen = Observation(index, max(predicted), best, offered=question.descriptions)
             with suppress(RowError, KeyError):
                 gold = question.gold_readings()[task.gold_format]
                 right = gold[best.position] == max(gold)
                 truth = best if right else labels[gold.index(max(gold))]
-                seen = Observation(index, seen.value, best, truth, right)
+                seen = replace(seen, gold=truth, right=right)
             yield seen
 
 
 def _values(job: FinishedJob, table: pa.Table) -> list[Any]:
-    if column := _COLUMNS.get(job.task.name):
+    if column := job.measure or _COLUMNS.get(job.task.name):
         return job.added(table, column).to_pylist()
     if not isinstance(job.task, RerankTask):
         return [

@@ -11,12 +11,8 @@ def report(output: str, other: str | None, options: ReportOptions) -> tuple[Figu
     jobs = [FinishedJob.open(name) for name in (output, other) if name is not None]
     if len(jobs) == 2:
         check_comparable(*jobs)
-    # Two jobs are judged by the same gold: the flags', or else that of the first that has any.
     lender = next((job for job in jobs if job.gold_column), jobs[0])
-    column, gold_format = lender.gold_column, getattr(lender.task, "gold_format", None)
-    if options.gold_column not in (None, column):
-        column, gold_format = options.gold_column, gold_format and "auto"
-    jobs = [job.judged_by(column, options.gold_format or gold_format) for job in jobs]
+    jobs = [_with_gold(job, job if job.gold_column else lender, options) for job in jobs]
 
     found = [figures_of(job, options) for job in jobs]
     if len(jobs) == 1:
@@ -31,3 +27,11 @@ def report(output: str, other: str | None, options: ReportOptions) -> tuple[Figu
     ]
     both = {"jobs": [figures for figures, _, _ in found], "comparison": compared}
     return {"format_version": FORMAT_VERSION, **both}, sections
+
+
+def _with_gold(job: FinishedJob, owner: FinishedJob, options: ReportOptions) -> FinishedJob:
+    """The flags' gold, or else that which `owner` ran with."""
+    column, gold_format = owner.gold_column, getattr(owner.task, "gold_format", None)
+    if options.gold_column not in (None, column):
+        column, gold_format = options.gold_column, gold_format and "auto"
+    return job.judged_by(column, options.gold_format or gold_format)

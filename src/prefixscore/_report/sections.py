@@ -52,7 +52,7 @@ def overview(figures: Figures, lines: list[Line]) -> Section:
 
 
 def comparison_sections(figures: Figures) -> Iterator[Section]:
-    measure = figures["measure"]
+    measure = figures["measure"].replace("_", " ")
     number = _percent if measure == "accuracy" else _number
 
     def difference(own: Figures) -> str:
@@ -92,7 +92,9 @@ def comparison_sections(figures: Figures) -> Iterator[Section]:
     if "only_first_right" in figures:
         alone = figures["only_first_right"], figures["only_second_right"]
         disagree += "; the first does better on {:,} and the second on {:,}".format(*alone)
-    yield Section("Compared", [*lines, ("They disagree", disagree)], chart=chart)
+    note = "A loss is per token, so this holds only for models with the same tokenizer."
+    lines.append(("They disagree", disagree))
+    yield Section("Compared", lines, chart=chart, note=note * (measure == "loss"))
     if groups:
         table = [
             {figures["by"]: name, "rows ": f"{own['rows']:,}"}

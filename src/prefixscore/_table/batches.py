@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from prefixscore._errors import UsageError
 from prefixscore._table.column_names import find_column
-from prefixscore._table.rows import JSON_TEXT
+from prefixscore._table.rows import BYTES, JSON_TEXT
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Task
 
@@ -111,7 +111,14 @@ def _as_json(cell: Any, from_arrow: bool) -> str:
             return {k: plain(v) for k, v in value.items() if v is not None or not from_arrow}
         return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
-    return json.dumps(plain(cell), default=str)
+    return json.dumps(plain(cell), default=_without_json_type)
+
+
+def _without_json_type(value: object) -> object:
+    if isinstance(value, bytes | bytearray):
+        return {BYTES: value.decode("latin-1")}
+    pandas = sys.modules.get("pandas")
+    return None if pandas and (value is pandas.NA or value is pandas.NaT) else str(value)
 
 
 def _one_batch(table: pa.Table) -> pa.RecordBatch:

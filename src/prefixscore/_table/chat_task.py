@@ -48,6 +48,10 @@ class ChatTask(Task[Prepared]):
                 f"{needed_by} needs a chat template, and {name} has none; --chat-template names one"
             )
         if self.chat_template:
+            if "{" not in self.chat_template:
+                raise UsageError(
+                    "the chat template has no Jinja in it; give its text, not its name"
+                )
             from jinja2 import TemplateSyntaxError
 
             try:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from prefixscore._errors import RowError
 from prefixscore._text.messages import parse_nested
@@ -36,6 +36,11 @@ def readings(gold: object, candidates: Sequence[object]) -> dict[str, list[int]]
     elif text.startswith(("[", "(")):
         found["flags"] = _flagged(text, count)
     return {name: right for name, right in found.items() if right and 0 <= right[0] < count}
+
+
+def parse_numbers(text: str) -> Any:
+    """A list of numbers or truths as JSON, Python or NumPy writes it, the last with no commas."""
+    return parse_nested(re.sub(r"(?<=[\w.])\s+(?=[\w-])", ",", text), "")
 
 
 def chosen_formats(asked: str, fits: Mapping[str, float]) -> list[str]:
@@ -87,7 +92,7 @@ def _number(text: str) -> float | None:
 
 def _flagged(text: str, count: int) -> list[int]:
     with suppress(RowError):
-        flags = parse_nested(re.sub(r"(?<=[\w.])\s+(?=\w)", ",", text), "")  # NumPy has no commas
+        flags = parse_numbers(text)
         is_list = isinstance(flags, list | tuple) and len(flags) == count
         if is_list and all(flag in (0, 1) for flag in flags):
             return [index for index, flag in enumerate(flags) if flag]

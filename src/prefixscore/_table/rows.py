@@ -14,6 +14,9 @@ from prefixscore._table.column_names import find_column, follow
 JSON_TEXT = {b"prefixscore.encoding": b"json"}
 """Field metadata of a column whose values have no single Arrow type, and are held as JSON."""
 
+BYTES = "\0bytes"
+"""The key of an object that stands for bytes in such a column, as Latin-1 text."""
+
 READ_ERROR = "__prefixscore_read_error__"
 """A column in which a reader says why it could not read a row."""
 
@@ -75,8 +78,15 @@ def _parse_printed_list(text: str) -> list[str] | None:
 def _values(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
     values = column.to_pylist()
     if field.metadata == JSON_TEXT:
-        return [None if text is None else json.loads(text) for text in values]
+        return [None if text is None else _from_json(text) for text in values]
     return [_plain(value, field.type) for value in values] if _has_keys(field.type) else values
+
+
+def _or_bytes(value: dict[str, Any]) -> Any:
+    return value[BYTES].encode("latin-1", "replace") if isinstance(value.get(BYTES), str) else value
+
+
+_from_json = json.JSONDecoder(object_hook=_or_bytes).decode
 
 
 def _has_keys(kind: pa.DataType) -> bool:

@@ -21,7 +21,8 @@ from prefixscore._text.messages import Message, parse_messages, parse_nested, te
 
 MARKER = "prefixscoremarker{}x"
 _REPLY = MARKER.format("reply")
-_OFF = (False, None, "", "off", "none", "false", "disabled", "no_think")
+_THINKING = "enable_thinking", "thinking", "think", "thinking_mode", "thinking_budget"
+_OFF = (False, None, "", "off", "none", "false", "disabled", "no_think", "chat")
 _MOST_SHAPES_KEPT = 1024
 # transformers lets no function into a template, so this hides the one that reads the clock.
 _STOPPED_CLOCK = (
@@ -96,7 +97,7 @@ class Chat:
 
     @property
     def _asks_for_thinking(self) -> bool:
-        return any("think" in key and value not in _OFF for key, value in self.options.items())
+        return any(self.options.get(key) not in _OFF for key in _THINKING)
 
     def unused(self, tools: object) -> tuple[str, ...]:
         ignored = _parse_tools(tools) and "tools" not in str(self.template or self.hf.chat_template)

@@ -35,6 +35,8 @@ def _text(row: Mapping[str, object], column: str) -> str:
     value = row.get(column)
     if value is None:
         raise RowError(f"null field: the template needs {column!r}")
+    if isinstance(value, bytes):
+        raise RowError(f"bad field: {column!r} holds bytes, not text")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)

@@ -18,6 +18,7 @@ from prefixscore._model import Model
 from prefixscore._table.chat_task import TOOLS, ChatTask
 from prefixscore._table.task import Row
 from prefixscore._text import rule
+from prefixscore._text.messages import parse_messages
 from prefixscore._text.tokenizer import Tokenizer
 
 _REMEMBERED = 64
@@ -79,7 +80,10 @@ class EchoTask(ChatTask[EchoRequest]):
         def request(row: Row) -> EchoRequest:
             if "messages" in row:
                 self._check_template(model, "a chat")
-                given = [self._chat(model).slot(row["messages"], row.get(TOOLS)).prompt]
+                text = self._chat(model).slot(row["messages"], row.get(TOOLS)).prompt
+                # A space that a template writes before the reply is part of its first token.
+                is_begun = parse_messages(row["messages"])[-1]["role"] == "assistant"
+                given = [text if is_begun else text.removesuffix(" ")]
             else:
                 given = row["prompts"]
             recent = [r for r in list(_recent(model)) if r.top.shape[2] >= self.top]

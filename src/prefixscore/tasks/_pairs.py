@@ -121,7 +121,7 @@ class PairsTask(ChatTask[Pair]):
         if flags := self._chat_flags():
             raise RowError(f"not a chat: {flags[0]} needs messages, or --chat")
         texts = tuple(map(as_text, sides, _SIDES))
-        if prompt is not None:
+        if not is_absent(prompt):
             return TextRow(as_text(prompt, _PROMPT), texts)
         start = commonprefix(texts).removesuffix(" ")  # the space belongs to the next word
         return TextRow(start, tuple(text[len(start) :] for text in texts))

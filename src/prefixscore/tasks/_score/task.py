@@ -66,6 +66,9 @@ class ScoreTask(ChatTask[ScoreRequest]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.candidate, str):
+            raise UsageError("candidate takes a list, with one text for each candidate")
+        object.__setattr__(self, "candidates", _as_python(self.candidates))
         if self.top_k and self.normalize:
             raise UsageError(
                 "--top-k cannot be used with --normalize: a normalised score can rise as tokens "

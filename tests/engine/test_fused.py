@@ -115,7 +115,8 @@ def test_the_block_plan_is_exactly_the_blocks_of_the_dense_mask(seed):
 def test_the_output_head_reads_float32_logits(dtype, biased, scale, cap, monkeypatch):
     monkeypatch.setattr(fused, "_HEAD_ROWS", 150)
     torch.manual_seed(0)
-    states, weight = torch.randn(290, 72).to(DEVICE, dtype), torch.randn(300, 72).to(DEVICE, dtype)
+    # Sums of sixteenths are exact in any order, so a tie is a tie on every machine.
+    states, weight = (torch.randn(n, 72).mul(16).round().to(DEVICE, dtype) / 16 for n in (290, 300))
     bias = torch.randn(300).to(DEVICE, dtype) * biased
     weight[200], bias[200] = weight[7], bias[7]  # of tied tokens, only the first is greedy
     states[0] = weight[7] / 4

@@ -87,7 +87,8 @@ def test_a_chat_gives_the_first_token_of_the_reply(served, scorer):
         logprobs=True,
         top_logprobs=3,
     ).choices
-    [score] = scorer.score("Late?", ["Q"], chat=True, system="Hi", top_logprobs=3)
+    prompt = "system: Hi<|end|>\nuser: Late?<|end|>\nassistant:"
+    [score] = scorer.score(prompt, ["Q"], top_logprobs=3)
     [token], expected = choice.logprobs.content, score.tokens[0].top_logprobs
     assert [(t.token, t.logprob) for t in token.top_logprobs] == [
         (t.token, near(t.log_prob)) for t in expected

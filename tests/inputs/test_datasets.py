@@ -288,3 +288,9 @@ def test_the_manuals_commands_for_public_datasets(name, hub, cli, tiny_model, tm
     two = name in ("baber/piqa", "google/boolq")
     right = sum(pick == (n % 2 if two else n) for n, pick in enumerate(best))
     assert f"({right} of 4; 95% interval" in run.out and "Warning" not in run.out, run.out
+
+
+def test_excels_line_that_names_the_delimiter_is_no_row(score, tmp_path):
+    (source := tmp_path / "in.csv").write_text("sep=;\r\na, b;c\r\nd, e;f\r\n")
+    score(source, "--no-header", "--prompt-column=column_1", *FIXED)
+    assert pq.read_table(tmp_path / "out")["column_1"].to_pylist() == ["a, b", "d, e"]

@@ -70,6 +70,7 @@ def test_every_shape_of_pair_gives_eager_log_probabilities(pairs, tmp_path):
                 near(sum(expected)),
                 len(expected),
             )
+        assert ("no prompt" in str(row["warnings"])) == (not prompt)
         assert row["margin"] == row["chosen_score"] - row["rejected_score"]
     assert f"({sum(row['margin'] > 0 for row in found)} of {len(ROWS)};" in out
 

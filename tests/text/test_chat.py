@@ -46,6 +46,11 @@ def test_cases(case, scorer, monkeypatch):
     ("name", "prompt", "text"),
     [
         ("plain", repr(ASKED), PLAIN),
+        (
+            "plain",
+            [{"from": "Human", "value": QUESTION}, {"role": "Assistant ", "content": ""}],
+            PLAIN,
+        ),
         ("plain", "[1] is a citation", "<user>[1] is a citation</turn>\n<assistant>"),
         ("plain", [ASKED[0] | {"name": None, "tool_calls": None}], PLAIN),
         ("plain", [{"role": "user", "content": ["Is the ", {"text": "parcel late?"}]}], PLAIN),

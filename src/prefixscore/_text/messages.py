@@ -51,10 +51,12 @@ def text_of(message: Message) -> str:
 def _message(item: object, number: int) -> Message:
     fields = {k: v for k, v in item.items() if v is not None} if isinstance(item, Mapping) else {}
     if "role" not in fields and isinstance(speaker := fields.pop("from", None), str):
-        fields["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+        fields["role"] = _SHAREGPT_ROLES.get(speaker.strip().lower(), speaker)
     content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
     if not (isinstance(fields.get("role"), str) and isinstance(content, str | list | tuple)):
         raise RowError(f"bad prompt: message {number} needs a role, and text as its content")
+    if (role := fields["role"].strip().lower()) in ("system", "user", "assistant"):
+        fields["role"] = role  # or else an "Assistant" turn would go unlabelled
     if not isinstance(content, str):
         content = [_part_text(part, number) for part in content]
     return fields | {"content": content}

@@ -124,7 +124,10 @@ class PairsTask(ChatTask[Pair]):
         if not is_absent(prompt):
             return TextRow(as_text(prompt, _PROMPT), texts)
         start = commonprefix(texts).removesuffix(" ")  # the space belongs to the next word
-        return TextRow(start, tuple(text[len(start) :] for text in texts))
+        doubts = (
+            () if start else ("no prompt: the row has none, and the two replies share no start",)
+        )
+        return TextRow(start, tuple(text[len(start) :] for text in texts), doubts)
 
     def _rendered(
         self, model: Model, prompt: object, sides: list[object], tools: object

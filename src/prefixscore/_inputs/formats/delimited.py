@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell is text, exactly as written."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -182,7 +183,10 @@ def _without_header(lines: list[str], delimiters: str, _: Wanted) -> tuple[int, 
     def widths(delimiter: str) -> list[int]:
         return [len(cells) for cells in _reader(lines, delimiter=delimiter) if any(cells)] or [0]
 
+    if declared := re.fullmatch(r"sep=(.)[\r\n]*", "".join(lines[:1])):  # for Excel
+        lines, delimiters = lines[1:], declared[1]
     even = (one for one in delimiters if min(widths(one)) == max(widths(one)) > 1)
     several = (one for one in delimiters if min(widths(one)) > 1)
     delimiter = next(chain(even, several, delimiters))
-    return 0, delimiter, [f"column_{number + 1}" for number in range(widths(delimiter)[0])]
+    names = [f"column_{number + 1}" for number in range(widths(delimiter)[0])]
+    return int(bool(declared)), delimiter, names

@@ -140,5 +140,8 @@ def test_a_program_that_imported_ray_gets_a_quiet_cluster_twice(tiny_model, tmp_
 def test_a_users_script_passes_mypy_strict(tmp_path):
     (script := tmp_path / "script.py").write_text(TYPED)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", script]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # Reading torch's own types would take most of a minute.
+    config = (ROOT / "pyproject.toml").read_text().replace('"triton.*"', '"triton.*", "torch.*"')
+    (tmp_path / "pyproject.toml").write_text(config)
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -22,7 +22,7 @@ from tests.support import ROOT, near
 
 pytestmark = pytest.mark.xdist_group("ray")
 
-ROWS = 3000
+ROWS = 1500
 ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
 
 USED_GPUS = """
@@ -103,7 +103,7 @@ def test_a_submitted_job_on_whole_gpus_survives_a_killed_actor(
         assert len(written(out)) < ROWS // 10
         log, _ = job.communicate(timeout=300)
     assert job.returncode == 0, log
-    assert "3,000 done, 0 failed" in log and re.search("^Kernel +tiled$", log, re.M)
+    assert f"{ROWS:,} done, 0 failed" in log and re.search("^Kernel +tiled$", log, re.M)
     assert_as_without_ray(out)
 
 

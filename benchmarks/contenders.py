@@ -55,6 +55,7 @@ class CTranslate2:
                 )
                 for workers in {1, threads}
             }
+        torch.set_num_threads(threads)  # CTranslate2 changes OpenMP's count, which torch shares
 
     def __call__(self, generator, table: pa.Table) -> list[float]:
         paths, starts = [], []

@@ -6,6 +6,8 @@ import os
 import random
 import re
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -78,6 +80,18 @@ def test_there_is_no_hint_where_the_cache_or_the_order_does_the_work(score, shuf
         pq.read_table(tmp_path / "out").select(["prompt", "candidates"]), tmp_path / "in.parquet"
     )
     assert "Hint" not in score(tmp_path / "in.parquet", *FLAGS[1:], "--overwrite").out
+
+
+def test_the_hints_sample_is_read_by_a_worker(score, shuffled, monkeypatch):
+    readers, read = set(), OutputFolder.read_part
+    monkeypatch.setattr(
+        OutputFolder, "read_part", lambda *given: readers.add(threading.get_ident()) or read(*given)
+    )
+    monkeypatch.setattr(executor, "_LITTLE", 0)
+    with ThreadPoolExecutor(1) as worker:
+        monkeypatch.setattr(executor.InProcess, "map", lambda _, *work: list(worker.map(*work)))
+        assert "Hint" in score(shuffled, *FLAGS[1:]).out
+    assert readers and threading.get_ident() not in readers
 
 
 @pytest.mark.parametrize("writes", [0, 2, 4, 5, 8])

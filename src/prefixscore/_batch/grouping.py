@@ -9,7 +9,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -28,6 +28,7 @@ from prefixscore._inputs.formats.parquet import ParquetShard
 from prefixscore._inputs.formats.shard import BATCH_ROWS
 from prefixscore._inputs.locations import InputFile
 from prefixscore._inputs.scan import Inputs, RowReader, ScannedFile
+from prefixscore._inputs.spread import Spread
 from prefixscore._table.rows import read_rows
 
 _LONGEST_KEY, _BYTES_IN_A_TABLE = 1 << 15, 32 << 20
@@ -116,11 +117,26 @@ class Grouping:
 
 
 def grouping_hint(
-    output: OutputFolder, manifest: Manifest, columns: list[str], totals: Totals
+    output: OutputFolder, manifest: Manifest, columns: list[str], totals: Totals, spread: Spread
 ) -> str | None:
     """Advice, if in a sample of the parts grouping would save a third of what was computed."""
     if manifest.parts < 2 or totals.method.mode != "shared":
         return None
+    sample = partial(_characters_a_row, output, columns)
+    [(apart, grouped)] = spread(sample, [manifest], output.size_of_parts())
+    saved = (apart - grouped) / _CHARACTERS_A_TOKEN * (totals.rows - totals.resumed_rows)
+    if 3 * (saved - totals.tokens["cached_tokens"]) <= totals.tokens["computed_tokens"]:
+        return None
+    return (
+        "rows that start alike lie far apart; in a sample, --group-prefixes leaves "
+        f"{grouped / apart:.0%} of the prompts' text to compute"
+    )
+
+
+def _characters_a_row(
+    output: OutputFolder, columns: list[str], manifest: Manifest
+) -> tuple[float, float]:
+    """What a sample's prompts leave to compute: as the rows are, and if they were grouped."""
     count = max(_FEWEST_SAMPLED_PARTS, _SAMPLED_ROWS // manifest.rows_per_part)
     numbers = np.unique(np.linspace(0, manifest.parts - 1, count).astype(int))
     tables = (output.read_part(manifest, int(number)) for number in numbers)
@@ -128,15 +144,7 @@ def grouping_hint(
     texts, size = sorted(text for part in parts for text in part), manifest.rows_per_part
     apart = sum(map(_characters_in_trie, parts))
     grouped = sum(_characters_in_trie(texts[at : at + size]) for at in range(0, len(texts), size))
-
-    rows = totals.rows - totals.resumed_rows
-    saved = (apart - grouped) / max(len(texts), 1) / _CHARACTERS_A_TOKEN * rows
-    if 3 * (saved - totals.tokens["cached_tokens"]) <= totals.tokens["computed_tokens"]:
-        return None
-    return (
-        "rows that start alike lie far apart; in a sample, --group-prefixes leaves "
-        f"{grouped / apart:.0%} of the prompts' text to compute"
-    )
+    return apart / max(len(texts), 1), grouped / max(len(texts), 1)
 
 
 def _prompts(table: pa.Table, columns: list[str]) -> list[str]:

@@ -16,7 +16,6 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -86,24 +85,12 @@ def driver(folder: Path, model: str) -> None:
 
 def busy(folder: Path, model: str) -> None:
     pq.write_table(short_rows(24_000), source := folder / "rows.parquet")
-
-    def rate(**environment: str) -> float:
-        with mock.patch.dict(os.environ, environment):
-            return run_job(source, model, sample_every=3600).steady_rate
-
-    idle = rate()
+    idle = run_job(source, model, sample_every=3600).steady_rate
     with ExitStack() as stack:
         for _ in os.sched_getaffinity(0):
             stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
-        for name, environment in {
-            "as it is": {},
-            "with threads that spin": {"OMP_WAIT_POLICY": "", "GOMP_SPINCOUNT": "300000"},
-            "at Ray's own niceness": {"RAY_worker_niceness": "15"},
-        }.items():
-            found = rate(**environment)
-            print(
-                f"Busy, {name}: {found:,.0f} rows/s, {found / idle:.0%} of {idle:,.0f}", flush=True
-            )
+        found = run_job(source, model, sample_every=3600).steady_rate
+    print(f"{found:,.0f} rows/s, which is {found / idle:.0%} of {idle:,.0f} on an idle machine")
 
 
 def report(folder: Path, model: str) -> None:

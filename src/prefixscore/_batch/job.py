@@ -90,7 +90,9 @@ def run_job(
             parts = pending or list(range(manifest.parts))
             _run_parts(plan, parts, workers.executor, totals, on_progress)
             if not options.group_prefixes:
-                totals.hint = grouping_hint(output, manifest, task.prompt_columns(), totals, workers)
+                totals.hint = grouping_hint(
+                    output, manifest, task.prompt_columns(), totals, workers
+                )
 
         output.remove_temporaries()
         store_summary(output, manifest, task, totals)

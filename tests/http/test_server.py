@@ -76,6 +76,11 @@ def test_the_printed_curl_line_works_and_needs_the_key(server):
     assert "API key" in curl("wrong")["error"]
 
 
+def test_the_command_itself_never_imports_torch(server):
+    """That would hold back the "Ready" line, and a stop during the import would not be clean."""
+    assert not any("libtorch" in mapped.path for mapped in server.process.memory_maps())
+
+
 def test_a_100_mb_body_is_refused_and_the_replica_does_not_hold_it(server):
     replica = replica_of(server)
     before = replica.memory_info().rss

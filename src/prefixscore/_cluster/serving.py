@@ -60,8 +60,11 @@ def build(arguments: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Iterator[None]:
-    """One replica, on a GPU if there is one, that is ready for the whole block."""
+def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Iterator[dict[str, Any]]:
+    """One replica, on a GPU if there is one, that is ready for the whole block.
+
+    Yields what `/api/info` says of the first model.
+    """
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     options = JobOptions(actors=1, gpus_per_actor=endpoint.options.gpus_per_actor)
     pool = plan_pool(nodes, endpoint.models[0].device, options, can_grow=not private)
@@ -82,11 +85,11 @@ def serving(endpoint: Endpoint, host: str, port: int, *, private: bool) -> Itera
                 controller_options={"runtime_env": {"env_vars": for_the_proxy}},
             )
             try:
-                serve.run(deployment.bind(endpoint), name=_APPLICATION)
+                replica = serve.run(deployment.bind(endpoint), name=_APPLICATION)
             except RuntimeError as error:
                 raise _explain(error) from error
         try:
-            yield
+            yield replica.describe_first_model.remote().result()
         finally:
             serve.delete(_APPLICATION)  # lets the requests in flight finish
     finally:
@@ -120,6 +123,9 @@ class Replica:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._built
+
+    async def describe_first_model(self) -> dict[str, Any]:
+        return self._built.state.first_model.describe()
 
 
 class _PrometheusMetrics(Metrics):

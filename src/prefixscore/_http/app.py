@@ -51,7 +51,7 @@ def build_app(endpoint: Endpoint, metrics: Metrics | None = None) -> FastAPI:
     )
     modules = score, evaluate, systemone, completions, openai_decisions, tokens, rerank
     routers = [module.routes(catalog, endpoint.limits) for module in modules]
-    app.state.families = {}
+    app.state.first_model, app.state.families = catalog.models[0], {}
     for router in (*routers, _own_routes(endpoint, catalog, traces)):
         app.include_router(router)
         for route in router.routes if router.tags else ():

@@ -66,9 +66,9 @@ def serve(
         if metrics_port and not private:
             raise UsageError("--metrics-port is for a private Ray; this cluster has its own")
         logging.getLogger("ray.serve").disabled = True
-        with serving(endpoint, address, port, private=private):
+        with serving(endpoint, address, port, private=private) as described:
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            lines = [("Ready", url), ("Try", _curl_line(url, endpoint, first))]
+            lines = [("Ready", url), ("Try", _curl_line(url, endpoint, described))]
             if metrics_port:
                 lines.append(("Metrics", f"http://127.0.0.1:{metrics_port}/metrics"))
             print(aligned(lines))
@@ -88,11 +88,11 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
         raise UsageError(f"cannot listen on port {port} of {host}: {cause}") from error
 
 
-def _curl_line(url: str, endpoint: Endpoint, first: Model) -> str:
+def _curl_line(url: str, endpoint: Endpoint, model: dict[str, Any]) -> str:
     route, body = "api/score", _SCORE_EXAMPLE
-    if endpoint.options.head or first.agentjev_weights:
+    if model["head"]:
         route, body = "api/evaluate", _DECISION_EXAMPLE
-    elif first.is_classifier:
+    elif not model["decides"]:
         route, body = "v2/rerank", _RERANK_EXAMPLE
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if endpoint.api_key else ""
     return f"curl {shlex.quote(f'{url}/{route}')}{key} -d {shlex.quote(json.dumps(body))}"

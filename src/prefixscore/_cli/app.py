@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become messages and exit statuses."""
 
+import gc
 import importlib
 import io
 import logging
@@ -100,4 +101,6 @@ def main() -> None:
         handler.addFilter(_Once())
     log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as cleanly as on Ctrl-C
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or Python spends a second or two searching the libraries for garbage
+    sys.exit(status)

@@ -22,7 +22,7 @@ from tests.support import ROOT, near
 
 pytestmark = pytest.mark.xdist_group("ray")
 
-ROWS = 1500
+ROWS = 1000
 ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
 
 USED_GPUS = """
@@ -38,6 +38,9 @@ from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
 
 class Deadly(ScoreTask):
+    def load(self, model):
+        pass  # the first batch loads it, so an actor that dies at once starts sooner
+
     def _candidates_of(self, row):
         if row["id"] == 7:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -88,23 +91,6 @@ def titled(node, title):
 
 def used_gpus(cluster):
     return float(subprocess.check_output([sys.executable, "-c", USED_GPUS], env=cluster.joining))
-
-
-def test_a_submitted_job_on_whole_gpus_survives_a_killed_actor(
-    cluster, rows, tiny_model, tmp_path, assert_as_without_ray
-):
-    out = tmp_path / "out"
-    command = readmes_submission(cluster, rows, out, tiny_model)
-    command += ["--device", "cpu", "--gpus-per-actor", 1, "--rows-per-part", 10]
-    with started(command, env=cluster.environment, cwd=ROOT) as job:
-        eventually(lambda: len(written(out)) >= 10, job)
-        [_], [actor] = (titled(node, "ScorerActor") for node in (cluster.head, cluster.worker))
-        actor.kill()
-        assert len(written(out)) < ROWS // 10
-        log, _ = job.communicate(timeout=300)
-    assert job.returncode == 0, log
-    assert f"{ROWS:,} done, 0 failed" in log and re.search("^Kernel +tiled$", log, re.M)
-    assert_as_without_ray(out)
 
 
 def test_a_job_on_half_gpus_is_killed_and_resumes_on_a_whole_one(
@@ -191,3 +177,23 @@ def test_the_serve_config_runs_a_gpu_replica_on_each_node(cluster, tiny_model, s
         assert all(titled(node, "ServeReplica") for node in (cluster.head, cluster.worker))
     finally:
         subprocess.run([*serve, "shutdown", "--yes", *address], **options)
+
+
+def test_the_readmes_job_survives_a_killed_actor_and_a_lost_node(
+    cluster, rows, tiny_model, tmp_path, assert_as_without_ray
+):
+    """It comes last, since it leaves the cluster with one node."""
+    out = tmp_path / "out"
+    command = readmes_submission(cluster, rows, out, tiny_model)
+    command += ["--device", "cpu", "--gpus-per-actor", 1, "--rows-per-part", 10]
+    with started(command, env=cluster.environment, cwd=ROOT) as job:
+        eventually(lambda: len(written(out)) >= 10, job)
+        [actor], [_] = (titled(node, "ScorerActor") for node in (cluster.head, cluster.worker))
+        assert not titled(cluster.worker, "Attempts")  # it could not move to another node
+        kill([actor, *family(cluster.worker)])
+        assert len(written(out)) < ROWS // 10
+        log, _ = job.communicate(timeout=300)
+    assert job.returncode == 0, log
+    assert re.search(rf"^{ROWS:,} of {ROWS:,} rows, [\d,.]+ rows/s", log, re.M)
+    assert f"{ROWS:,} done, 0 failed" in log and re.search("^Kernel +tiled$", log, re.M)
+    assert_as_without_ray(out)

@@ -1,4 +1,4 @@
-"""What commit 1fb8713 stored, in output format 1 and head format 1."""
+"""What each release stored. A case is named after its format, and is never made again."""
 
 import json
 import shutil
@@ -15,8 +15,9 @@ from tests.batch.jobs import log_probs, written
 from tests.support import CASES, near, save_model, tiny_module, tiny_tokenizer
 
 
-def test_a_finished_output_stays_readable():
-    output = OutputFolder(parse_location(str(CASES / "output_v1")))
+@pytest.mark.parametrize("case", ["output_v1", "output_v3"])
+def test_a_finished_output_stays_readable(case):
+    output = OutputFolder(parse_location(str(CASES / case)))
     manifest = output.read_manifest()
     parts = [output.read_part(manifest, part) for part in range(manifest.parts)]
     assert [len(part) for part in parts] == [4, 2]
@@ -46,6 +47,18 @@ def test_an_unfinished_job_resumes_in_its_own_format(resume, tmp_path):
     assert table.schema == finished.schema and log_probs(table) == near(log_probs(finished))
 
 
+def test_a_grouped_job_resumes_in_the_order_that_it_began_in(resume, tmp_path):
+    stored, out = CASES / "output_v3", tmp_path / "grouped"
+    shutil.copytree(stored, out, ignore=shutil.ignore_patterns("*00001*", "_SUCCESS", "_summary*"))
+    run = resume(out, "--group-prefixes", "--gold-column=gold")
+    assert run.status == 0 and "6 done, 0 failed (4 of these in an earlier run)" in run.out
+    table, finished = pq.read_table(out), pq.read_table(stored)
+    assert table["source_row"] == finished["source_row"]
+    assert table.schema == finished.schema and log_probs(table) == near(log_probs(finished))
+    summary, expected = (json.loads((job / "_summary.json").read_text()) for job in (out, stored))
+    assert summary["metrics"] == near(expected["metrics"])
+
+
 def test_an_unfinished_job_with_rounded_logits_is_refused_but_a_finished_one_reports(
     resume, tmp_path
 ):
@@ -58,9 +71,10 @@ def test_an_unfinished_job_with_rounded_logits_is_refused_but_a_finished_one_rep
     assert written(out) == kept
 
 
-def test_a_fitted_head_gives_the_answers_that_it_gave():
-    scorer = Scorer(CASES / "decision_tiny", head=CASES / "head_v1")
-    stored = json.loads((CASES / "head_v1" / "example.json").read_text())
+@pytest.mark.parametrize("case", ["head_v1", "head_v2"])
+def test_a_fitted_head_gives_the_answers_that_it_gave(case):
+    scorer = Scorer(CASES / "decision_tiny", head=CASES / case)
+    stored = json.loads((CASES / case / "example.json").read_text())
     answers = scorer.decide(stored["state"], stored["questions"])
     for answer, expected in zip(answers, stored["answers"], strict=True):
         assert answer["distribution"] == near(expected["distribution"])

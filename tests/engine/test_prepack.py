@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
 
 from prefixscore import Scorer
+from prefixscore._engine import products
 from prefixscore._engine.prepack import prepack
 from prefixscore._engine.products import is_fast
 from tests.engine.strategies import branching_paths, make_engine, score_paths
@@ -12,15 +15,30 @@ pytestmark = pytest.mark.skipif(not is_fast(torch.float32), reason="needs an x86
 needs_bfloat16 = pytest.mark.skipif(not is_fast(torch.bfloat16), reason="needs its instructions")
 
 
+@pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
+def either_layout(request, monkeypatch):
+    monkeypatch.setattr(products, "_HAS_AVX512", request.param)
+
+
 def fused(module):
     return ["forward" in vars(layer.mlp) for layer in module.model.layers]
 
 
+@pytest.mark.parametrize("rows", [0, 1, 32, 33, 200])
+def test_a_product_is_right_on_any_number_of_rows(rows, either_layout):
+    torch.manual_seed(0)
+    states, weight, bias = torch.randn(1, rows, 24), torch.randn(40, 24), torch.randn(40)
+    expected = states @ weight.T + bias
+    for laid_out in (weight, products.reordered(weight)):
+        assert_close(products.product(states, laid_out, bias), expected)
+        assert_close(products.product(states, laid_out, bias, silu=True), F.silu(expected))
+
+
 @pytest.mark.parametrize(("activation", "fuses"), [("silu", True), ("gelu", False)])
-def test_packed_weights_are_the_only_copy_and_give_eager_results(activation, fuses):
+def test_packed_weights_are_the_only_copy_and_give_eager_results(activation, fuses, either_layout):
     module, eager = (tiny_module(mlp_bias=True, hidden_act=activation) for _ in range(2))
     prepack(module)
-    assert sum(weight.is_mkldnn for weight in module.parameters()) == 2 * 7
+    assert sum(w.is_mkldnn or not w.is_contiguous() for w in module.parameters()) == 2 * 7
     assert module.num_parameters() == eager.num_parameters() and fused(module) == [fuses] * 2
     engine, paths = make_engine(module, lanes=2), branching_paths()
     assert engine.shared.lanes
@@ -36,10 +54,10 @@ def test_a_clamp_that_only_large_states_reach_is_kept():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_that_reads_its_own_weights_keeps_them(dtype):
+def test_a_model_that_reads_its_own_weights_keeps_them(dtype, either_layout):
     module = tiny_module().to(dtype)
     layer, before = module.model.layers[0].mlp.up_proj, eager_log_probs(module, range(3, 9), 1)
-    layer.register_forward_hook(lambda own, _, output: output + 0 * own.weight[0, 0])
+    layer.register_forward_hook(lambda own, _, output: output + 0 * own.weight.view(-1)[0])
     prepack(module)
     assert type(layer) is torch.nn.Linear and {p.dtype for p in module.parameters()} == {dtype}
     assert eager_log_probs(module, range(3, 9), 1) == before

@@ -5,6 +5,7 @@ import os
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _kept: list[int] = []  # by each model in this process
 
 
@@ -15,8 +16,13 @@ def keep_freed_memory(most_bytes: int) -> None:
     them again in page faults.
     """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        libc = ctypes.CDLL(None)
+    if _glibc and not tuned:
         _kept.append(min(most_bytes, 2**31 - 1))
-        libc.mallopt(_TRIM_THRESHOLD, max(_kept))
-        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        _glibc.mallopt(_TRIM_THRESHOLD, max(_kept))
+        _glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+
+
+def return_freed_memory() -> None:
+    """Give the system the holes in glibc's heaps, which glibc would keep for good."""
+    if _glibc:
+        _glibc.malloc_trim(0)

@@ -1,6 +1,6 @@
 """Making a model that we loaded fast on the CPU, with no second copy of its weights.
 
-Its linear layers get oneDNN's layout. In bfloat16 they alone compute in bfloat16, and the stream
+Its linear layers get a faster layout. In bfloat16 they alone compute in bfloat16, and the stream
 between them is float32. A trial decides, since unknown model code may not allow either.
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prefixscore._engine.allocator import return_freed_memory
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.precision import InFloat32
 from prefixscore._engine.products import is_fast, product, reordered
@@ -40,6 +41,7 @@ def prepack(model: Any) -> None:
             for layer in layers:
                 _become(layer, _PackedLinear, reordered(layer.weight.data))
                 undo.callback(_unpack, layer)
+                return_freed_memory()  # or the old weights would stay resident
             for module in backbone.body.modules():
                 if _is_plain_swiglu(module):
                     module.forward = partial(_swiglu, module)
@@ -65,13 +67,14 @@ def _become(layer: Any, kind: type, weight: Tensor) -> None:
 
 
 def _unpack(layer: Any) -> None:
-    _become(layer, nn.Linear, layer.weight.data.to_dense())
+    _become(layer, nn.Linear, layer.weight.data.to_dense().contiguous())
 
 
 def _swiglu(mlp: Any, states: Tensor) -> Tensor:
     gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     given = states.to(gate.weight.dtype)
-    inner = product(given, gate.weight, gate.bias, "swish").mul_(product(given, up.weight, up.bias))
+    inner = product(given, gate.weight, gate.bias, silu=True)
+    inner *= product(given, up.weight, up.bias)
     return product(inner, down.weight, down.bias).to(states.dtype)
 
 

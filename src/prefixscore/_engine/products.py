@@ -1,6 +1,7 @@
-"""Matrix products on the CPU, through oneDNN.
+"""Matrix products on the CPU, through oneDNN wherever it beats torch's usual library.
 
-The operators used here are private to torch, so the usual product stands in if they go.
+With AVX-512 that is everywhere, and with AVX2 only on a few rows. The operators used here are
+private to torch, so the usual product stands in if they go.
 """
 
 from functools import cache
@@ -10,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_FEW_ROWS = 32
+
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, by the fastest means that leave `weight` as it is."""
@@ -18,16 +22,22 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(states, weight, bias)
 
 
-def product(states: Tensor, weight: Tensor, bias: Tensor | None, then: str = "none") -> Tensor:
-    """`weight` may be `reordered`. `then` names an activation, which is applied on the way out."""
-    if not states.numel():
+def product(states: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool = False) -> Tensor:
+    """`weight` may be `reordered`. `silu` applies that activation on the way out."""
+    if not (rows := states.shape[:-1].numel()):
         return states.new_empty(*states.shape[:-1], weight.shape[0])
-    return _operator("linear_pointwise")(states, weight, bias, then, [], "")
+    if _HAS_AVX512 or rows <= _FEW_ROWS:
+        then = "swish" if silu else "none"
+        return _operator("linear_pointwise")(states, weight, bias, then, [], "")
+    output = F.linear(states, weight, bias)
+    return F.silu(output, inplace=True) if silu else output
 
 
 def reordered(weight: Tensor) -> Tensor:
-    """The weight as oneDNN lays it out, which it would otherwise do anew in every product."""
-    return _operator("reorder_linear_weight")(weight, None)
+    """The weight as its products read it, so that they need not reorder it every time."""
+    if _HAS_AVX512:
+        return _operator("reorder_linear_weight")(weight, None)
+    return weight.T.contiguous().T  # which both libraries can read
 
 
 @cache

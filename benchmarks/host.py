@@ -43,7 +43,7 @@ def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -
 
     engine = scorer._model.engine
     engine.shared.kernel, engine.backbone.run_pass = FusedKernel, run_pass
-    engine.backbone.read = lambda *arguments: -torch.rand(len(arguments[-1]), 2)
+    engine.backbone.read = lambda states, rows, *_: -torch.rand(len(rows), 2)
 
 
 def lone_rates(scorer: Scorer, rows: list[dict]) -> list[float]:

@@ -20,6 +20,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -41,9 +42,13 @@ def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -
         on_pass(len(tokens))
         return torch.zeros(len(plan.read_rows), 1)
 
+    def read(*arguments):  # their order differs between commits
+        rows = next(one for one in arguments if isinstance(one, np.ndarray))
+        return -torch.rand(len(rows), 2)
+
     engine = scorer._model.engine
     engine.shared.kernel, engine.backbone.run_pass = FusedKernel, run_pass
-    engine.backbone.read = lambda states, rows, *_: -torch.rand(len(rows), 2)
+    engine.backbone.read = read
 
 
 def lone_rates(scorer: Scorer, rows: list[dict]) -> list[float]:

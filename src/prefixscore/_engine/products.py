@@ -1,4 +1,4 @@
-"""Matrix products on the CPU, through oneDNN wherever it beats torch's usual library.
+"""Matrix products on the CPU, through oneDNN wherever torch's usual library is no faster.
 
 With AVX-512 that is everywhere, and with AVX2 only on a few rows. The operators used here are
 private to torch, so the usual product stands in if they go.

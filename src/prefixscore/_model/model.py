@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -19,8 +19,10 @@ from prefixscore._engine.paths import Fan, Limits, Method, Stats
 from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
 from prefixscore._model.classifier import Classifier, check_classifier, has_classification_head
+from prefixscore._model.failures import explained
+from prefixscore._model.kinds import find_agentjev_weights, refuse_unless_causal
 from prefixscore._model.options import ModelOptions, default_dtype
-from prefixscore._model.source import Source, UnreachableError, locate
+from prefixscore._model.source import Source, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text import rule
 from prefixscore._text.chat import Chat
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-AGENTJEV_BACKBONE = "path_encoder.backbone."
-_OTHER_HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering", "ForMultipleChoice")
 # The drift is measured on this.
 _ORDINARY_TEXT = (
     "The parcel left the warehouse on Monday and was due two days later. By Friday it had still "
@@ -168,21 +168,7 @@ class Model:
     @cached_property
     def agentjev_weights(self) -> Path | None:
         """The file of weights, if this is an AgentJev checkpoint."""
-        from safetensors import SafetensorError, safe_open
-
-        # On the Hub, looking costs a download, which a plain causal model is spared.
-        path, looks_plain = None, self.source.commit and self.config.architectures
-        with suppress(UnreachableError):  # if that was wrong, loading finds weights missing
-            if not looks_plain or self.source.file("temperatures.json"):
-                path = self.source.file("model.safetensors")
-        if not path:
-            return None
-        try:
-            with safe_open(str(path), "numpy") as file:
-                names = file.keys()
-        except (SafetensorError, OSError):
-            return None  # loading the weights will say what is wrong
-        return path if any(name.startswith(AGENTJEV_BACKBONE) for name in names) else None
+        return find_agentjev_weights(self)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -295,63 +281,14 @@ class Model:
 
     def check_causal(self) -> None:
         """Refuse any other kind of model, without loading weights."""
-        self.keep("is causal", self._check_causal)
-
-    def _check_causal(self) -> None:
-        from prefixscore._model.weights import causal_loaders
-
-        with self.loading("config"):
-            saved = self.source.file("config.json")
-            if saved and json.loads(saved.read_bytes()).get("model_type") == "omnivoice":
-                raise UsageError(
-                    f"{self.options.model} is an OmniVoice checkpoint, not a causal language "
-                    "model; use it with audio-loss"
-                )
-        if self.agentjev_weights:
-            raise UsageError(
-                f"{self.options.model} is an AgentJev checkpoint: it has no output layer, so it "
-                "cannot give log-probabilities; use it with decide"
-            )
-        config = self.config
-        names = config.architectures or []
-        # A bare body, such as BertModel, has no output layer.
-        other = any(
-            name.endswith(_OTHER_HEADS) or (name.endswith("Model") and "LMHead" not in name)
-            for name in names
-        )
-        if other or not any(causal_loaders(config)) or getattr(config, "is_encoder_decoder", False):
-            kind = ", ".join(names) or config.model_type
-            advice = "; a head of one label suits pairs and rerank" * ("SequenceClass" in kind)
-            raise UsageError(
-                f"{self.options.model} is a {kind}, not a causal language model{advice}"
-            )
-        if has_classification_head(config, self.adapter):
-            raise UsageError("the adapter has a classification head; use it with pairs or rerank")
+        self.keep("is causal", partial(refuse_unless_causal, self))
 
     def loading(self, part: str) -> AbstractContextManager[None]:
         """Turn whatever a loader raises into one plain message."""
         return self._explained(f"cannot load the {part} of {self.options.model}")
 
-    @contextmanager
-    def _explained(self, failure: str) -> Iterator[None]:
-        try:
-            yield
-        except UsageError:
-            raise
-        except Exception as error:
-            raise UsageError(f"{failure}: {self._cause(error)}") from error
-
-    def _cause(self, error: Exception) -> str:
-        if "trust_remote_code" in str(error):
-            return "it needs code from its repository, which --trust-remote-code allows"
-        if type(error).__name__ == "SafetensorError" or "PytorchStreamReader" in str(error):
-            return f"a file of weights is cut short or damaged ({first_line(error)})"
-        cause = first_line(error)
-        if isinstance(error, ImportError):  # these name the package further down
-            cause = " ".join(str(error.__cause__ or error).split())[:300]
-        if settings := getattr(vars(self).get("config"), "quantization_config", None):
-            return f"it is quantised with {dict(settings).get('quant_method')}, and {cause}"
-        return cause
+    def _explained(self, failure: str) -> AbstractContextManager[None]:
+        return explained(failure, lambda: vars(self).get("config"))
 
     @property
     def _hub_options(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefixscore._errors import UsageError
 from prefixscore._model import Model
-from prefixscore._model.model import AGENTJEV_BACKBONE
+from prefixscore._model.kinds import AGENTJEV_BACKBONE
 from prefixscore.tasks._decide.head_files import HeadFiles, parse_temperatures
 
 if TYPE_CHECKING:

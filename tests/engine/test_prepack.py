@@ -12,7 +12,14 @@ from tests.engine.strategies import branching_paths, make_engine, score_paths
 from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module
 
 pytestmark = pytest.mark.skipif(not is_fast(torch.float32), reason="needs an x86 CPU")
-needs_bfloat16 = pytest.mark.skipif(not is_fast(torch.bfloat16), reason="needs its instructions")
+
+
+@pytest.fixture
+def bfloat16_products(monkeypatch):
+    """With AVX-512 alone, oneDNN emulates the instructions."""
+    if not (products._HAS_AVX512 and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        pytest.skip("needs AVX-512")
+    monkeypatch.setattr("prefixscore._engine.prepack.is_fast", lambda dtype: True)
 
 
 @pytest.fixture(params=[False, True], ids=["avx2", "avx512"])
@@ -63,8 +70,7 @@ def test_a_model_that_reads_its_own_weights_keeps_them(dtype, either_layout):
     assert eager_log_probs(module, range(3, 9), 1) == before
 
 
-@needs_bfloat16
-def test_a_float32_stream_is_closer_to_float32_than_bfloat16_throughout():
+def test_a_float32_stream_is_closer_to_float32_than_bfloat16_throughout(bfloat16_products):
     exact, packed, plain = (tiny_module(num_hidden_layers=6).bfloat16() for _ in range(3))
     prepack(packed)
     assert {p.dtype for p in packed.parameters() if p.dim() > 1} == {torch.bfloat16}
@@ -78,7 +84,7 @@ def test_a_float32_stream_is_closer_to_float32_than_bfloat16_throughout():
     assert errors[0] < 0.9 * errors[1]
 
 
-@needs_bfloat16
+@pytest.mark.usefixtures("bfloat16_products")
 @pytest.mark.parametrize(
     ("kind", "settings", "rung", "packed"),
     [

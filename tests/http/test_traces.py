@@ -39,6 +39,20 @@ def test_calls_and_failures_are_kept_newest_first(client, traces, tiny_model):
     }
 
 
+def test_each_call_has_the_type_that_localai_gives_it(client, traces):
+    types = {
+        "/v1/completions": "llm",
+        "/v1/chat/completions": "llm",
+        "/v2/rerank": "rerank",
+        "/tokenize": "tokenize",
+        "/v1/systemone": "score",
+        "/api/evaluate": "score",
+    }
+    for route in types:
+        client.post(route, json={})
+    assert {trace["route"]: trace["type"] for trace in traces()} == types
+
+
 def test_a_large_call_is_kept_in_part(client, traces):
     client.post("/api/score", json=ROW | {"candidates": ["a" * 1000] * 100})
     [trace] = traces()

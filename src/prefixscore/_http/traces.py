@@ -14,6 +14,13 @@ _PROMPT_CHARACTERS = 200
 _BYTES_PER_FIELD = 1 << 15
 _BYTES_IN_ALL = 1 << 23
 _CLIENT_LEFT = 499  # as nginx and Serve log it
+# By the end of the route. LocalAI calls all else "score", typed decisions too.
+_LOCALAI_TYPES = {
+    "completions": "llm",
+    "rerank": "rerank",
+    "tokenize": "tokenize",
+    "detokenize": "tokenize",
+}
 
 
 @dataclass
@@ -70,7 +77,7 @@ class Traces:
             "id": str(next(self._ids)),
             "timestamp": call.time,
             "duration": round(call.seconds * 1e9),
-            "type": call.route.rpartition("/")[2],
+            "type": _LOCALAI_TYPES.get(call.route.rpartition("/")[2], "score"),
             "model_name": model,
             "backend": "prefixscore",
             "summary": prompt or "",

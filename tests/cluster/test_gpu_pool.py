@@ -15,7 +15,7 @@ import pytest
 import torch
 import yaml
 
-from tests.batch.jobs import log_probs, save_rows, written
+from tests.batch.jobs import assert_complete, log_probs, save_rows, written
 from tests.cluster.nodes import readmes_submission, two_nodes
 from tests.processes import PREFIXSCORE, eventually, family, free_port, kill, started
 from tests.support import ROOT, near
@@ -43,10 +43,12 @@ class Deadly(ScoreTask):
 
     def _candidates_of(self, row):
         if row["id"] == 7:
+            with open(deaths, "a") as file:
+                file.write("x")
             os.kill(os.getpid(), signal.SIGKILL)
         return super()._candidates_of(row)
 
-rows, out, model = sys.argv[1:]
+rows, out, model, deaths = sys.argv[1:]
 job = JobOptions(actors=1, gpus_per_actor=1, rows_per_part=5)
 run_batch(rows, out, ModelOptions(model, device="cpu"), Deadly(gold_column="id"), job)
 """
@@ -115,12 +117,19 @@ def test_a_job_on_half_gpus_is_killed_and_resumes_on_a_whole_one(
     assert_as_without_ray(out)
 
 
-def test_of_two_parts_in_one_actor_the_deadly_one_is_named(cluster, tiny_model, tmp_path):
+def test_of_two_parts_in_one_actor_the_deadly_one_is_named(
+    cluster, tiny_model, tmp_path, score, scorer
+):
     rows, out = save_rows(tmp_path / "rows.parquet", 10), tmp_path / "out"
-    command = [sys.executable, "-c", DEADLY_JOB, rows, out, tiny_model]
+    command = [sys.executable, "-c", DEADLY_JOB, rows, out, tiny_model, tmp_path / "deaths"]
     with started(command, env=cluster.joining) as job:
         log, _ = job.communicate(timeout=300)
     assert f"rows 5 to 9 of {rows} killed their actor 3 times" in log
+    assert (tmp_path / "deaths").read_text() == "xxx"
+    assert not (out / "_SUCCESS").exists()
+
+    assert score(rows, "--gold-column", "id").status == 0
+    assert_complete(out, scorer, 10)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA")

@@ -14,65 +14,39 @@ from moto.server import ThreadedMotoServer
 
 import prefixscore
 from prefixscore._batch.options import JobOptions
-from prefixscore._cli.batch import run_batch
 from prefixscore._cluster.pool import Pool, plan_pool
-from prefixscore._errors import RunError, UsageError
+from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
-from tests.batch.jobs import assert_complete, log_probs, save_rows, some_rows, written
+from tests.batch.jobs import assert_complete, log_probs, save_rows, some_rows
 from tests.support import near
 
 
-def test_a_killed_actor_is_replaced_and_a_deadly_part_is_named(
-    shared_ray, tiny_model, tmp_path, scorer, cli
+def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(
+    shared_ray, tiny_model, tmp_path, scorer
 ):
-    prompts, deaths = some_rows(20)["prompt"].to_pylist(), tmp_path / "deaths"
-    deaths.touch()
+    died = tmp_path / "died"
 
     @dataclass(frozen=True, kw_only=True)
     class Deadly(ScoreTask):
-        def load(self, model):
-            pass  # the first batch loads it, so an actor that dies at once starts sooner
-
-        def _candidates_of(self, row):
-            index = prompts.index(row["prompt"])
-            if index == 15 or (index == 6 and not deaths.read_text()):
-                deaths.write_text(f"{deaths.read_text()}{index} ")
-                os.kill(os.getpid(), signal.SIGKILL)
-            return super()._candidates_of(row)
-
-    rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
-    with pytest.raises(RunError, match=f"rows 15 to 19 of {rows} killed their actor 3 times"):
-        run_batch(
-            str(rows), str(out), ModelOptions(tiny_model), Deadly(), JobOptions(rows_per_part=5)
-        )
-    assert deaths.read_text().split() == ["6", "15", "15", "15"]
-    finished = written(out)
-    assert len(finished) == 3 and not (out / "_SUCCESS").exists()
-
-    assert cli("score", rows, out, "--model", tiny_model, "--no-ray").status == 0
-    assert finished.items() < written(out).items()
-    assert log_probs(pq.read_table(out)) == near(log_probs(scorer(some_rows(20))))
-
-
-def test_the_job_outlives_the_helper_that_counts_attempts(shared_ray, tiny_model, tmp_path, scorer):
-    @dataclass(frozen=True, kw_only=True)
-    class Watched(ScoreTask):
         def tally(self, table):
-            if table["id"][0].as_py() == 5:
+            first = table["id"][0].as_py()
+            if first == 5 and not died.exists():
+                died.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            if first == 10:
                 raylet = psutil.Process().parent()
                 [helper] = (p for p in raylet.children() if "Attempts" in "".join(p.cmdline()))
                 helper.kill()
-                return {"killed": 1}
-            return {}
+            return {"parts": 1, "helpers killed": int(first == 10)}
 
         def metrics(self, totals):
             return dict(totals)
 
     rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
-    summary = prefixscore.run(rows, out, model=tiny_model, task=Watched(), rows_per_part=5)
-    assert summary.metrics == {"killed": 1}
+    summary = prefixscore.run(rows, out, model=tiny_model, task=Deadly(), rows_per_part=5)
+    assert died.exists() and summary.metrics == {"parts": 4, "helpers killed": 1}
     assert_complete(out, scorer, 20)
 
 

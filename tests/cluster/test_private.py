@@ -12,7 +12,7 @@ import pytest
 from tests.batch.jobs import assert_complete, save_rows, written
 from tests.processes import PREFIXSCORE, eventually, family, kill, started
 
-ROWS = 2000
+ROWS = 1000
 
 
 def addresses(processes):

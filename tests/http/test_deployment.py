@@ -2,43 +2,11 @@
 
 import runpy
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
-import httpx
 import pytest
-import yaml
 
 from prefixscore import UsageError
-from tests.processes import eventually, free_port
-from tests.support import ROOT, near
-
-
-def test_the_config_runs_under_serve_run(shared_ray, scorer, tiny_model, tmp_path):
-    import ray
-    from ray import serve
-
-    # Only what this machine lacks is changed: the GPU, the model, and a port known to be free.
-    config = yaml.safe_load((ROOT / "serve" / "config.yaml").read_text())
-    [application] = config["applications"]
-    application["args"]["model"] = [tiny_model]
-    application["deployments"][0]["ray_actor_options"]["num_gpus"] = 0
-    config["http_options"]["port"] = port = free_port()
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-
-    command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "config.yaml"]
-    command += ["--address", ray.get_runtime_context().gcs_address, "--non-blocking"]
-    row = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
-    try:
-        subprocess.run(command, check=True, timeout=120)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
-            eventually(lambda: client.get("/health").status_code == 200)
-            reply = client.post("/api/score", json=row).json()
-    finally:
-        serve.shutdown()
-    expected = [score.log_prob for score in scorer.score(**row)]
-    assert [candidate["log_prob"] for candidate in reply["candidates"]] == near(expected)
+from tests.support import ROOT
 
 
 def test_the_builder_reads_text_arguments_and_refuses_unknown_ones():

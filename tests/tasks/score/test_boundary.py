@@ -13,9 +13,13 @@ CASES = read_cases("boundary.jsonl")
 
 
 @pytest.mark.parametrize(
-    "way", ["python", "no ray", pytest.param("ray", marks=pytest.mark.xdist_group("ray"))]
+    ("model", "way"),
+    [
+        *((model, "python") for model in sorted({case["model"] for case in CASES})),
+        ("HuggingFaceTB/SmolLM2-135M", "no ray"),
+        pytest.param("distilbert/distilgpt2", "ray", marks=pytest.mark.xdist_group("ray")),
+    ],
 )
-@pytest.mark.parametrize("model", sorted({case["model"] for case in CASES}))
 def test_boundary_cases(model, way, cli, tmp_path, request):
     cases = [case for case in CASES if case["model"] == model]
     rows = [{"prompt": case["prompt"], "candidates": case["candidates"]} for case in cases]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import pyarrow as pa
 
-from prefixscore._engine.paths import Method, Stats
+from prefixscore._engine.paths import Compile, Method, Stats
 from prefixscore._errors import RowError, UsageError, or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
@@ -67,6 +67,7 @@ class Scorer:
         trust_remote_code: bool = False,
         device: str = "auto",
         dtype: DType = "auto",
+        compile: Compile = "auto",
         sharing: Sharing = "auto",
         max_batch_tokens: int | None = None,
         prefix_cache_mb: float | None = None,
@@ -79,6 +80,7 @@ class Scorer:
             trust_remote_code=trust_remote_code,
             device=str(device),
             dtype=str(dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            compile=compile,
             sharing=sharing,
             max_batch_tokens=max_batch_tokens,
             prefix_cache_mb=prefix_cache_mb,
@@ -184,9 +186,10 @@ class Scorer:
         task = self._decider
         with self._model.in_use():
             request = self._one(task, {task.state_column: state, task.questions_column: questions})
-            for text in request.warnings if request.head else ():
-                warnings.warn(text, stacklevel=2)
-            return or_raise(*decide_requests(self._model, [request]))
+            decision = or_raise(*decide_requests(self._model, [request]))
+        for text in decision.warnings if request.head else decision.close_calls:
+            warnings.warn(text, stacklevel=2)
+        return decision.answers
 
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
         """Each document's relevance to `query`. The options are those of `RerankTask`."""
@@ -194,7 +197,10 @@ class Scorer:
         task = replace(own, **options)
         with self._model.in_use():
             request = self._one(task, {task.query_column: query, task.documents_column: documents})
-            return or_raise(*task.run(self._model, [request]))["relevance"]
+            result = or_raise(*task.run(self._model, [request]))
+        for text in result["warnings"][len(request.warnings) :]:  # a close call
+            warnings.warn(text, stacklevel=2)
+        return result["relevance"]
 
     @overload
     def __call__(

@@ -58,6 +58,7 @@ class PrefixScoreLM(TemplateLM):
         peft: str | None = None,
         device: str = "auto",
         trust_remote_code: bool = False,
+        compile: Any = "auto",
         sharing: Any = "auto",
         max_batch_tokens: int | None = None,
         prefix_cache_mb: float | None = None,
@@ -75,6 +76,7 @@ class PrefixScoreLM(TemplateLM):
             trust_remote_code=trust_remote_code,
             device="auto" if device == "cuda:0" else device,  # lm-eval's default, GPU or not
             dtype=_DTYPE_ALIASES.get(dtype) or dtype,
+            compile=compile,
             sharing=sharing,
             max_batch_tokens=max_batch_tokens,
             prefix_cache_mb=prefix_cache_mb,

@@ -57,7 +57,7 @@ def test_parts_are_sized_without_weights_and_leave_no_gpu_idle(
     (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 800)
     inputs = scan_inputs(parse_location(str(tmp_path / "rows.jsonl")), task)
     model = Model(ModelOptions(str(CASES / model) if model else tiny_model))
-    sizes = [parts.rows_per_part(inputs, model, task, gpu_actors=n) for n in (0, 1, 4)]
+    sizes = [parts.Workload(inputs, model, task).rows_per_part(gpu_actors=n) for n in (0, 1, 4)]
     assert sizes == [32, 400, 100] and model.limits.vocabulary is None
 
 

@@ -198,7 +198,7 @@ def test_the_readmes_job_survives_a_killed_actor_and_a_lost_node(
     with started(command, env=cluster.environment, cwd=ROOT) as job:
         eventually(lambda: len(written(out)) >= 10, job)
         [actor], [_] = (titled(node, "ScorerActor") for node in (cluster.head, cluster.worker))
-        assert not titled(cluster.worker, "Attempts")  # it could not move to another node
+        assert not titled(cluster.worker, "Referee")  # it could not move to another node
         kill([actor, *family(cluster.worker)])
         assert len(written(out)) < ROWS // 10
         log, _ = job.communicate(timeout=300)

@@ -37,7 +37,7 @@ def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(
                 os.kill(os.getpid(), signal.SIGKILL)
             if first == 10:
                 raylet = psutil.Process().parent()
-                [helper] = (p for p in raylet.children() if "Attempts" in "".join(p.cmdline()))
+                [helper] = (p for p in raylet.children() if "Referee" in "".join(p.cmdline()))
                 helper.kill()
             return {"parts": 1, "helpers killed": int(first == 10)}
 

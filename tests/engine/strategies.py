@@ -9,15 +9,21 @@ from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.engine import Engine
 from prefixscore._engine.paths import Contest, Fan, Stats
 from prefixscore._engine.ragged import Ragged
+from tests.support import tiny_module
 
 
-def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1):
+def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1, compile="off"):
     """Even tiny forests run in its lanes, as long as torch has that many threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(lanes)
     try:
         engine = Engine(
-            Backbone(module), Stats(), share=share, budget=budget, cache_bytes=cache_bytes
+            Backbone(module),
+            Stats(),
+            share=share,
+            budget=budget,
+            cache_bytes=cache_bytes,
+            compile=compile,
         )
     finally:
         torch.set_num_threads(threads)
@@ -79,3 +85,18 @@ def branching_paths(length=40, seed=0):
     for row, shared in ((1, 3), (2, length // 2), (3, length - 4), (4, length - 1)):
         tokens[row, :shared] = tokens[0, :shared]
     return [path(row, length // 4) for row in tokens] + [path(tokens[0, : length // 2], 2)]
+
+
+def overflowing_on(token, module=None):
+    """A Llama whose first MLP passes float16's range on that token, and on no other."""
+    module = module or tiny_module()
+    body = module.base_model
+    layer, table = body.layers[0], body.embed_tokens.weight.data
+    # The token alone has something in channel 0, which one unit of the MLP squares.
+    table[:, 0], layer.self_attn.o_proj.weight.data[0] = 0, 0
+    table[token, 0] = 8
+    for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        projection.weight.data[0] = 0
+        projection.weight.data[0, 0] = 128
+    layer.mlp.down_proj.weight.data[:, 0] = 2**-12
+    return module

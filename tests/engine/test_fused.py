@@ -99,15 +99,50 @@ def test_any_forest_matches_the_portable_kernel(paths):
     torch.testing.assert_close(*attention_both_ways(forest, queries, 16, 16, torch.float32, rule))
 
 
+def planned_blocks(forest, queries, keys, predicate):
+    """For each block of queries, the blocks of keys that it visits: unmasked, and in all."""
+    visits = FusedKernel(forest, queries, keys, DEVICE)._plan.under(predicate)
+    plans = list(zip(visits.blocks.tolist(), visits.edges.tolist(), strict=True))
+    return [[sorted(blocks[: edges[kind]]) for blocks, edges in plans] for kind in (1, 2)]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_block_plan_is_exactly_the_blocks_of_the_dense_mask(seed):
     forest = scoring_forest(fans_of(branching_paths(300, seed)))
     queries = np.arange(192 * seed, 192 * seed + 3 * fused.QUERY_BLOCK)
     keys = np.arange(queries[-1] + 1)
     dense = (keys <= queries[:, None]) & (queries[:, None] < forest.end[keys])
-    blocks = dense.reshape(3, fused.QUERY_BLOCK, -1, fused.KEY_BLOCK).any((1, 3))
-    planned = fused.visible_blocks(*forest.viewers(keys, queries), len(queries))
-    assert np.array_equal(planned, blocks) and not blocks.all()
+    blocks = dense.reshape(3, fused.QUERY_BLOCK, -1, fused.KEY_BLOCK)
+    whole, seen = planned_blocks(forest, queries, keys, windowed(1000))
+    assert whole == [np.flatnonzero(row).tolist() for row in blocks.all((1, 3))]
+    assert seen == [np.flatnonzero(row).tolist() for row in blocks.any((1, 3))]
+
+
+def test_blocks_outside_a_window_are_skipped(monkeypatch):
+    monkeypatch.setattr(fused, "QUERY_BLOCK", 128)
+    forest, nodes = scoring_forest(fans_of([path([1] * 16385)])), np.arange(16384)
+    assert sum(map(len, planned_blocks(forest, nodes, nodes, windowed(16384))[1])) == 16512
+    assert sum(map(len, planned_blocks(forest, nodes, nodes, windowed(1024))[1])) == 2232
+
+
+@pytest.mark.parametrize("window", [200, 330, 1000])
+def test_skipped_whole_and_masked_blocks_add_up(window):
+    forest = scoring_forest(fans_of(branching_paths(520)[:1] + branching_paths(520)[3:5]))
+    rule, queries = LayerRule(windowed(window), 0.25, None, None), np.arange(384, len(forest))
+    torch.testing.assert_close(*attention_both_ways(forest, queries, 16, 16, torch.float32, rule))
+
+
+@pytest.mark.parametrize("part", ["attention", "output head"])
+def test_a_slightly_wrong_kernel_is_caught_in_half_precision(part, monkeypatch):
+    assert make_engine(tiny_module().to(DEVICE).half()).method.kernel == "fused"
+    if part == "attention":
+        attend = FusedKernel.__call__
+        monkeypatch.setattr(FusedKernel, "__call__", lambda *given: attend(*given) * 1.005)
+    else:
+        read = fused._read
+        monkeypatch.setattr(fused, "_read", lambda *given: read(*given) * 1.002)
+    method = make_engine(tiny_module().to(DEVICE).half()).method
+    assert method.kernel == "tiled" and f"its {part} differs from the tiled" in method.fallback
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -156,5 +191,5 @@ def test_a_fallback_is_named_with_its_cause_wherever_the_kernel_is(
     for command in (["verify"], ["score", tmp_path / "in.jsonl", tmp_path / "out", "--no-ray"]):
         run = cli(*command, "--model", tiny_model, "--dtype", "float32")
         lines = [" ".join(line.split()) for line in run.out.splitlines()]
-        warning = lines[lines.index("Kernel tiled") + 1]
+        warning = lines[lines.index("Kernel tiled") + 2]
         assert warning.startswith("Warning the fused kernel") and "C compiler" in warning

@@ -11,7 +11,8 @@ import torch
 
 from prefixscore import Scorer
 from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.precision import InFloat32, token_drift
+from prefixscore._engine.precision import measure_drift
+from prefixscore._engine.widening import InFloat32
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import make_engine, path, score_paths
 from tests.engine.test_architectures import FAMILIES
@@ -85,7 +86,7 @@ def test_the_drift_is_near_the_real_one_whether_or_not_the_weights_were_rounded(
     half, exact = (Scorer(model, dtype=dtype) for dtype in ("bfloat16", "float32"))
     ours, theirs = (s.score("", [TEXT], token_logprobs=True)[0].tokens for s in (half, exact))
     errors = [abs(a.log_prob - b.log_prob) for a, b in zip(ours, theirs, strict=True)]
-    assert 1 / 3 < half._model.drift / np.quantile(errors, 0.9) < 3
+    assert 1 / 3 < half._model.drift.token / np.quantile(errors, 0.9) < 3
 
 
 def test_the_drift_needs_no_wide_copy_of_the_vocabulary_and_never_stops_a_load(monkeypatch):
@@ -97,8 +98,9 @@ def test_the_drift_needs_no_wide_copy_of_the_vocabulary_and_never_stops_a_load(m
         return widen(mode, value, **more)
 
     monkeypatch.setattr(InFloat32, "_widen", watched)
-    assert 0 < token_drift(backbone, sample, weights_rounded=True) != pytest.approx(0.1, abs=0.002)
+    usual = pytest.approx(0.1, abs=0.002)
+    assert 0 < measure_drift(backbone, sample, weights_rounded=True).token != usual
     assert max(sizes) < backbone.head.weight.numel() / 2
 
     monkeypatch.setattr(InFloat32, "_widen", Mock(side_effect=torch.OutOfMemoryError))
-    assert token_drift(backbone, sample, weights_rounded=False) == pytest.approx(0.1, abs=0.002)
+    assert measure_drift(backbone, sample, weights_rounded=False).token == usual

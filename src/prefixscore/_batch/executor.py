@@ -75,7 +75,14 @@ class InProcess:
     def run(self, plan: Plan, parts: list[int]) -> Iterator[pa.Table]:
         read = PartReader(plan.inputs, plan.manifest)
         at_once = PARTS_IN_A_GPU_ACTOR if self.gpu_actors else 1
-        score = PartScorer(plan.model, plan.task, plan.output, plan.manifest, parts_at_once=at_once)
+        score = PartScorer(
+            plan.model,
+            plan.task,
+            plan.output,
+            plan.manifest,
+            parts_at_once=at_once,
+            settle_dtype=plan.output.settle_dtype,
+        )
         parcels = (read(pa.table({"part": [part]})) for part in parts)
         if at_once == 1:  # in this thread, where Ctrl-C can stop a slow part
             yield from map(score, parcels)

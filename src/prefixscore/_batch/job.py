@@ -14,7 +14,7 @@ from prefixscore._batch.grouping import Grouping, grouping_hint
 from prefixscore._batch.manifest import FORMAT_VERSION, Manifest
 from prefixscore._batch.options import JobOptions
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
-from prefixscore._batch.parts import rows_per_part
+from prefixscore._batch.parts import Workload
 from prefixscore._batch.resume import can_resume, check_free, take_stock
 from prefixscore._batch.stages import Plan, read_receipt
 from prefixscore._batch.summary import store_summary
@@ -68,32 +68,33 @@ def run_job(
                 output.remove_temporaries()
             if options.group_prefixes:
                 inputs = Grouping(inputs, task.prompt_columns(), output, manifest).rows(workers)
+            executor, workload = workers.executor, Workload(inputs, model, task, workers)
             if pending is None:
-                rows = options.rows_per_part or rows_per_part(
-                    inputs,
-                    model,
-                    task,
-                    gpu_actors=workers.executor.gpu_actors,
-                    grouped=options.group_prefixes,
-                    spread=workers,
+                rows = options.rows_per_part or workload.rows_per_part(
+                    gpu_actors=executor.gpu_actors, grouped=options.group_prefixes
                 )
                 manifest = replace(manifest, rows_per_part=rows)
-            usual_dtype = default_dtype(on_gpu=workers.executor.computes_on_gpu)
             if manifest.dtype == "auto":
-                manifest = replace(manifest, dtype=usual_dtype)
+                manifest = replace(manifest, dtype=default_dtype(on_gpu=executor.computes_on_gpu))
+            pinned = model.pinned(manifest.dtype)
+            if pinned.compile == "auto" and executor.computes_on_gpu:
+                left = inputs.rows - totals.rows
+                if workload.repays_compiling(left, gpu_actors=executor.gpu_actors):
+                    pinned = replace(pinned, compile="on")
             if stored and pending is None:
                 output.remove_job(stored)
             output.remove([SUCCESS])
             output.write(MANIFEST, manifest.to_json())
-            plan = Plan(inputs, output, manifest, model.pinned(manifest.dtype), task)
+            plan = Plan(inputs, output, manifest, pinned, task)
             on_progress(totals, inputs.rows)
             parts = pending or list(range(manifest.parts))
-            _run_parts(plan, parts, workers.executor, totals, on_progress)
+            manifest = _run_parts(plan, parts, executor, totals, on_progress)
             if not options.group_prefixes:
                 totals.hint = grouping_hint(
                     output, manifest, task.prompt_columns(), totals, workers
                 )
 
+        totals.dtype = manifest.dtype
         output.remove_temporaries()
         store_summary(output, manifest, task, totals)
         if SUCCESS not in output.names():
@@ -133,12 +134,15 @@ def _run_parts(
     executor: Executor,
     totals: Totals,
     on_progress: Callable[[Totals, int], None],
-) -> None:
+) -> Manifest:
+    """Gives the manifest, which now has the dtype and the mode that ran."""
     manifest, pending = plan.manifest, set(parts)
     for part, own in map(read_receipt, executor.run(plan, parts)):
         if part not in pending:
             continue  # a retry wrote the same file again
         pending.remove(part)
+        if manifest.dtype == "half":
+            manifest = plan.output.settle_dtype()
         for note in (note for note in own.notes if note not in totals.notes):
             _log.warning("%s", note)
         totals.add(own)
@@ -151,3 +155,4 @@ def _run_parts(
         on_progress(totals, manifest.rows)
     if pending:
         raise RunError(f"{plan.inputs.describe(manifest.rows_of(min(pending)))} were not written")
+    return manifest

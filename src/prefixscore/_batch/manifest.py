@@ -24,6 +24,7 @@ class Manifest:
     adapter: str | None
     adapter_revision: str | None
     dtype: str
+    """It is "half" only until the first actor has loaded the model, so before any part."""
     settings: dict[str, Any]
     inputs: list[dict[str, Any]]
     """Each file's `path`, `rows`, `sha256` and, for text, `encoding`, in order."""
@@ -80,7 +81,7 @@ class Manifest:
 
 
 def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
-    """Why `asked` cannot resume `stored`. A dtype of "auto" adopts the stored one."""
+    """Why `asked` cannot resume `stored`. A dtype that leaves a choice adopts the stored one."""
     if stored.task != asked.task:
         yield _changed("the command", stored.task, asked.task)
         return
@@ -93,7 +94,8 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
         )
     if stored.adapter_revision != asked.adapter_revision:
         yield _changed("the adapter's revision", stored.adapter_revision, asked.adapter_revision)
-    if asked.dtype not in ("auto", stored.dtype):
+    is_half = stored.dtype in ("float16", "bfloat16")
+    if asked.dtype not in ("auto", stored.dtype, *["half"] * is_half):
         yield _changed("--dtype", stored.dtype, asked.dtype)
     for name in sorted(stored.settings.keys() | asked.settings.keys()):
         before, now = stored.settings.get(name), asked.settings.get(name)

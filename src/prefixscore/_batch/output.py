@@ -7,7 +7,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -63,6 +63,15 @@ class OutputFolder:
         with file.fs.open_input_stream(file.path) as stream:
             return Manifest.from_json(stream.read(), str(file))
 
+    def settle_dtype(self, chosen: str | None = None) -> Manifest:
+        """The running job's manifest, in which the first dtype to be chosen replaces "half"."""
+        if (manifest := self.read_manifest()) is None:
+            raise self._gone()
+        if chosen and manifest.dtype == "half":
+            manifest = replace(manifest, dtype=chosen)
+            self.write(MANIFEST, manifest.to_json())
+        return manifest
+
     def read_json(self, name: str) -> Any:
         """None if the file is missing or damaged."""
         with contextlib.suppress(OSError, ValueError), (self.location / name).open() as stream:
@@ -98,7 +107,7 @@ class OutputFolder:
 
     def write_part(self, manifest: Manifest, part: int, table: pa.Table) -> None:
         if self.location.is_local and not (self.location / MANIFEST).info().is_file:
-            raise UsageError(f"{self.location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
+            raise self._gone()
         sink = pa.BufferOutputStream()
         schema = table.schema.remove_metadata()
         with pq.ParquetWriter(sink, schema, compression="zstd", write_page_checksum=True) as writer:
@@ -136,6 +145,9 @@ class OutputFolder:
 
     def remove_temporaries(self) -> None:
         self.remove(list(filter(_TEMPORARY.fullmatch, self.names())))
+
+    def _gone(self) -> UsageError:
+        return UsageError(f"{self.location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
 
     def _write_and_rename(self, path: str, data: bytes | pa.Buffer) -> None:
         temporary = f"{self.location.path}/{temporary_name(uuid.uuid4().hex)}"

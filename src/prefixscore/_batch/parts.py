@@ -1,8 +1,13 @@
-"""How many rows go into a part. Small parts lose little; large ones share more and cost less."""
+"""How much work a job is, and so how many rows go into a part.
 
-from functools import partial
+Small parts lose little; large ones share more and cost less.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
+from prefixscore._engine.paths import TOKENS_THAT_REPAY_COMPILING
 from prefixscore._errors import RowError
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._inputs.spread import Spread, in_threads
@@ -20,27 +25,38 @@ PARTS_IN_A_GPU_ACTOR = 2
 """While the model computes one part, the other is tokenised or stored."""
 
 
-def rows_per_part(
-    inputs: Inputs,
-    model: Model,
-    task: Task[Any],
-    *,
-    gpu_actors: int,
-    grouped: bool = False,
-    spread: Spread = in_threads,
-) -> int:
-    row_bytes = max(scanned.shard.decoded_bytes // scanned.shard.rows for scanned in inputs.files)
-    fitting = _MOST_BYTES // (row_bytes + 1) + 1
-    parts = PARTS_IN_A_GPU_ACTOR * gpu_actors or _PARTS_AIMED_AT
-    if grouped and not gpu_actors:
-        parts //= 2  # each cut between parts splits a group, whose start is then computed twice
-    even = min(max(-(-inputs.rows // parts), _FEWEST_ROWS), fitting)
-    if not gpu_actors:
-        return min(even, _MOST_ROWS_ON_A_CPU)
-    tokens = min(max(_FLOPS_IN_A_PART / (2 * model.rough_weights), _FEWEST_TOKENS), _MOST_TOKENS)
-    sample = partial(_tokens_per_row, inputs, task, min(_ROWS_IN_A_SAMPLE, fitting // 8 + 1))
-    [each] = spread(sample, [model.pinned(model.options.dtype)], inputs.size)
-    return max(1, min(even, int(tokens / each), _MOST_ROWS_ON_A_GPU))
+@dataclass(frozen=True)
+class Workload:
+    inputs: Inputs
+    model: Model
+    task: Task[Any]
+    spread: Spread = in_threads
+
+    def rows_per_part(self, *, gpu_actors: int, grouped: bool = False) -> int:
+        parts = PARTS_IN_A_GPU_ACTOR * gpu_actors or _PARTS_AIMED_AT
+        if grouped and not gpu_actors:
+            parts //= 2  # each cut between parts splits a group, whose start is then computed twice
+        even = min(max(-(-self.inputs.rows // parts), _FEWEST_ROWS), self._rows_that_fit)
+        if not gpu_actors:
+            return min(even, _MOST_ROWS_ON_A_CPU)
+        tokens = _FLOPS_IN_A_PART / (2 * self.model.rough_weights)
+        tokens = min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
+        return max(1, min(even, int(tokens / self._tokens_per_row), _MOST_ROWS_ON_A_GPU))
+
+    def repays_compiling(self, rows: int, *, gpu_actors: int) -> bool:
+        return rows * self._tokens_per_row >= gpu_actors * TOKENS_THAT_REPAY_COMPILING
+
+    @property
+    def _rows_that_fit(self) -> int:
+        shards = [scanned.shard for scanned in self.inputs.files]
+        return _MOST_BYTES // (max(shard.decoded_bytes // shard.rows for shard in shards) + 1) + 1
+
+    @cached_property
+    def _tokens_per_row(self) -> float:
+        length = min(_ROWS_IN_A_SAMPLE, self._rows_that_fit // 8 + 1)
+        sample = partial(_tokens_per_row, self.inputs, self.task, length)
+        options = self.model.pinned(self.model.options.dtype)
+        return self.spread(sample, [options], self.inputs.size)[0]
 
 
 def _tokens_per_row(inputs: Inputs, task: Task[Any], length: int, options: ModelOptions) -> float:

@@ -1,11 +1,14 @@
 """A part's two stages: it is read, then it is scored and stored."""
 
+import gc
 import json
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -66,8 +69,19 @@ class PartScorer(Scorer):
         manifest: Manifest,
         *,
         parts_at_once: int,
+        settle_dtype: Callable[[str], Manifest],
     ) -> None:
-        super().__init__(task=task, **asdict(model))
+        """`settle_dtype` is the output's, called for one of the job's actors at a time."""
+        load: Any = partial(super().__init__, task=task, **asdict(model))
+        if manifest.dtype == "half":  # another actor may have chosen since the job began
+            manifest = output.settle_dtype()
+        load(dtype=manifest.dtype)
+        if manifest.dtype == "half":
+            manifest = settle_dtype(self.info.dtype)
+        if manifest.dtype != self.info.dtype:  # near the limit, unlike GPUs may choose differently
+            del self._model
+            gc.collect()
+            load(dtype=manifest.dtype)
         if parts_at_once > 1:  # a rehearsal too
             self._schedule = Overlapped()
         self._output, self._manifest = output, manifest

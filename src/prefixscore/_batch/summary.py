@@ -90,9 +90,11 @@ def result_lines(task: Task[Any], totals: Totals) -> list[Line]:
 
 
 def method_lines(method: Method) -> list[Line]:
+    eager = method.eager_reason
     texts = {
         "Mode": method.mode and f"{method.mode}: {method.reason}",
         "Kernel": method.kernel,
+        "Compiled": "yes" if method.compiled else eager and f"no, since {eager}",
         "Warning": method.fallback,
     }
     return [(label, text) for label, text in texts.items() if text]
@@ -116,6 +118,8 @@ def _figures(task: Task[Any], totals: Totals) -> dict[str, Any]:
 
 def _work_lines(totals: Totals) -> list[Line]:
     lines = method_lines(totals.method)
+    if totals.method.mode and totals.dtype != "float32":
+        lines.append(("Dtype", totals.dtype))
     if totals.method.mode and (computed := totals.tokens["computed_tokens"]):
         paths, cached = totals.tokens["path_tokens"], totals.tokens["cached_tokens"]
         saved = f"{computed:,} computed ({paths / computed:.1f} times fewer)"

@@ -24,6 +24,7 @@ class Totals:
     tokens: Counter[str] = field(default_factory=Counter)
     """The engine's stats, for this run alone."""
     method: Method = field(default_factory=Method)
+    dtype: str = "float32"
     notes: list[str] = field(default_factory=list)
     """What was amiss when the model loaded."""
     hint: str | None = None

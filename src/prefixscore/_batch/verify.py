@@ -3,6 +3,7 @@
 import gc
 import time
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +50,8 @@ def verify_model(
 
     task, table = replace(task, top_k=None), _built_in_rows() if table is None else table
     tested, seconds, info = _timed(task, options, table)
-    dtype, unshared = info.dtype, replace(options, sharing="off", max_batch_tokens=1)
+    dtype: Any = info.dtype
+    unshared = replace(options, dtype=dtype, sharing="off", max_batch_tokens=1)
     plain, plain_seconds, _ = _timed(task, unshared, table)
     exact = plain
     if dtype != "float32":

@@ -10,25 +10,27 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from prefixscore._batch.manifest import Manifest
+from prefixscore._batch.output import OutputFolder
 from prefixscore._batch.stages import PartScorer, part_of
 from prefixscore._cluster.worker import settle
-from prefixscore._errors import UsageError
+from prefixscore._errors import RunError, UsageError
 from prefixscore._model import ModelOptions
 
 TRIES_PER_PART = 3
 
 
 class ScorerActor(PartScorer):
-    def __init__(self, model: ModelOptions, *job: Any, attempts: Any, at_once: int) -> None:
-        self._attempts, self._at_once = attempts, at_once
+    def __init__(self, model: ModelOptions, *job: Any, referee: Any, at_once: int) -> None:
+        self._referee, self._at_once = referee, at_once
         self._door, self._places = threading.Lock(), threading.Semaphore(at_once)
         # Idle threads that spin take a busy machine's cores from the threads that they wait for.
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         # Ray reduces a constructor's error to text, so it is raised from the first call instead.
-        self._failure: UsageError | None = None
+        self._failure: Exception | None = None
         try:
-            super().__init__(settle(model), *job, parts_at_once=at_once)
-        except UsageError as error:
+            super().__init__(settle(model), *job, parts_at_once=at_once, settle_dtype=self._agree)
+        except (UsageError, RunError) as error:
             self._failure = error
 
     def __call__(self, parcel: pa.Table) -> pa.Table:  # type: ignore[override]
@@ -36,11 +38,14 @@ class ScorerActor(PartScorer):
             raise self._failure
         part = part_of(parcel)
         # A part that was begun before runs alone, so that another is not blamed for its deaths.
-        begun_before = ray.get(self._attempts.count.remote(part)) > 0
+        begun_before = ray.get(self._referee.attempts.remote(part)) > 0
         with self._taking(self._at_once if begun_before else 1):
-            if ray.get(self._attempts.add.remote(part)) > TRIES_PER_PART:
+            if ray.get(self._referee.add_attempt.remote(part)) > TRIES_PER_PART:
                 raise DeadlyPartError(part)
             return super().__call__(parcel)
+
+    def _agree(self, dtype: str) -> Manifest:
+        return ray.get(self._referee.settle_dtype.remote(dtype))
 
     @contextmanager
     def _taking(self, places: int) -> Iterator[None]:
@@ -53,16 +58,23 @@ class ScorerActor(PartScorer):
             self._places.release(places)
 
 
-class Attempts:
-    """Outlives the actors, to tell which part they die on. If it dies, they count afresh."""
+class Referee:
+    """Outlives the actors, to tell which part they die on and to hold them to one dtype.
 
-    def __init__(self) -> None:
+    If it dies, attempts count afresh. The dtype is in the manifest.
+    """
+
+    def __init__(self, output: OutputFolder) -> None:
+        self._output = output
         self._counts: Counter[int] = Counter()
 
-    def count(self, part: int) -> int:
+    def settle_dtype(self, chosen: str) -> Manifest:
+        return self._output.settle_dtype(chosen)
+
+    def attempts(self, part: int) -> int:
         return self._counts[part]
 
-    def add(self, part: int) -> int:
+    def add_attempt(self, part: int) -> int:
         self._counts[part] += 1
         return self._counts[part]
 

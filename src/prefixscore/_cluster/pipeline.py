@@ -18,7 +18,7 @@ from prefixscore._batch.output import MANIFEST
 from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
 from prefixscore._batch.sorting import KEY, Sort
 from prefixscore._batch.stages import PartReader, Plan
-from prefixscore._cluster.actor import TRIES_PER_PART, Attempts, DeadlyPartError, ScorerActor
+from prefixscore._cluster.actor import TRIES_PER_PART, DeadlyPartError, Referee, ScorerActor
 from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError, first_line
 from prefixscore._inputs.locations import SHARE_ADVICE
@@ -75,17 +75,17 @@ class RayExecutor:
         # Ray ignores a soft wish for an actor that takes no resources, and any other node may die.
         here = _on_node(ray.get_runtime_context().get_node_id(), soft=False)
         undying = {"max_restarts": -1, "max_task_retries": -1}
-        attempts = ray.remote(Attempts).options(num_cpus=0, **here, **undying).remote()
+        referee = ray.remote(Referee).options(num_cpus=0, **here, **undying).remote(plan.output)
         try:
             with _our_context(target_max_block_size=None), _explained():  # a part is never split
-                yield from _blocks(self._dataset(plan, parts, attempts))
+                yield from _blocks(self._dataset(plan, parts, referee))
         except DeadlyPartError as error:
             raise RunError(
                 f"{plan.inputs.describe(plan.manifest.rows_of(error.args[0]))} killed their actor "
                 f"{TRIES_PER_PART} times. If memory ran out, lower --max-batch-tokens or --actors"
             ) from error
         finally:
-            ray.kill(attempts)
+            ray.kill(referee)
 
     @cached_property
     def _nodes(self) -> list[dict[str, Any]]:
@@ -101,7 +101,7 @@ class RayExecutor:
             resources, model.options.device, self._options, weight_bytes, can_grow=not self._private
         )
 
-    def _dataset(self, plan: Plan, parts: list[int], attempts: Any) -> Any:
+    def _dataset(self, plan: Plan, parts: list[int], referee: Any) -> Any:
         pool, manifest = self._pool, plan.manifest
         largest = min(pool.largest or len(parts), len(parts))
         initial = min(pool.initial, largest)
@@ -122,7 +122,7 @@ class RayExecutor:
             .map_batches(
                 ScorerActor,
                 fn_constructor_args=(model, plan.task, plan.output, manifest),
-                fn_constructor_kwargs={"attempts": attempts, "at_once": at_once},
+                fn_constructor_kwargs={"referee": referee, "at_once": at_once},
                 compute=ray.data.ActorPoolStrategy(
                     min_size=initial,
                     max_size=largest,

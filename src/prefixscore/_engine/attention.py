@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prefixscore._engine.forest import Forest
+from prefixscore._engine.operators import behind, handle_of, opaque
 from prefixscore._engine.ragged import Indices
 
 if TYPE_CHECKING:
@@ -108,6 +108,9 @@ class Pass:
     """Which of the new tokens are read. The last layer's output is of no use for the others."""
     kept: Relay = field(default_factory=Relay)
 
+    def __post_init__(self) -> None:
+        self.handle = handle_of(self)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         layer, new = len(self.kept.layers), (key, value)
         if self.earlier:
@@ -119,9 +122,9 @@ class Pass:
         return self.kernel(query, key, value, rule)
 
 
-@dataclass(frozen=True)
 class _Mask:
-    predicate: Predicate
+    def __init__(self, predicate: Predicate) -> None:
+        self.predicate, self.handle = predicate, handle_of(self)
 
     def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
         """Gemma 4 slices its masks for the layers that reuse keys, but keeps every token."""
@@ -158,31 +161,36 @@ def _forest_attention(
         if isinstance(argument, Tensor):
             raise CannotShareError(f"its attention takes an extra tensor, {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    rule = LayerRule(attention_mask.predicate, scale, softcap, s_aux)
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if torch.compiler.is_dynamo_compiling():
+        # Within the graph, laying them out for the kernel costs nothing.
+        tensors = query.contiguous(), key.contiguous(), value.contiguous()
+        handles = forest_pass.handle, attention_mask.handle
+        return _attend_in_a_graph(*tensors, *handles, scale, softcap, s_aux)[None], None
+    rule = LayerRule(attention_mask.predicate, scale, softcap, s_aux)
     return forest_pass.attend(query, key, value, rule)[None], None
 
 
-def upload(indices: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to the device without making the host wait for the work queued there."""
-    tensor = torch.from_numpy(indices)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def _attend_by_handles(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    forest_pass: Tensor,
+    mask: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    rule = LayerRule(behind(mask).predicate, scale, softcap, sinks)
+    return behind(forest_pass).attend(query, key, value, rule).contiguous()
 
 
-def download(tensor: Tensor) -> Callable[[], Tensor]:
-    """Queue a copy to the host. The function waits for it, but not for work queued after it."""
-    devices: Any = torch.cuda if tensor.is_cuda else torch.cpu
-    copy, copied = tensor.to("cpu", non_blocking=tensor.is_cuda), devices.Event()
-    copied.record(devices.current_stream(tensor.device))
-
-    def wait() -> Tensor:
-        copied.synchronize()
-        return copy
-
-    return wait
-
-
+# The pass is declared as changed, which keeps a layer's calls in their order.
+_attend_in_a_graph = opaque(
+    "attend(Tensor query, Tensor key, Tensor value, Tensor(a!) forest_pass, Tensor mask, "
+    "float scale, float? softcap, Tensor? sinks) -> Tensor",
+    _attend_by_handles,
+    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]),
+)
 AttentionInterface.register(IMPLEMENTATION, _forest_attention)
 AttentionMaskInterface.register(IMPLEMENTATION, _hand_on_predicate)

@@ -1,9 +1,9 @@
-"""An unmodified Hugging Face model, seen as a body that gives hidden states and a head."""
+"""A Hugging Face model, seen as a body that gives hidden states and a head."""
 
 import inspect
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Cache
 
 from prefixscore._engine.attention import IMPLEMENTATION, CannotShareError, Kernel, Pass
+from prefixscore._engine.compiled import CompiledLayers
 from prefixscore._engine.context import context_of, ropes_of
 from prefixscore._engine.head import LinearHead, read_targets
 from prefixscore._engine.ragged import Indices
@@ -47,12 +48,27 @@ class Backbone:
         widest = max(widths, default=hidden) * (experts if isinstance(experts, int) else 1)
         return 4 * widest * self.dtype.itemsize + 8 * hidden * 4  # norms work in float32
 
-    def run_pass(self, tokens: Tensor, depths: Tensor, forest_pass: Pass, *, skip: bool) -> Tensor:
+    def run_pass(
+        self,
+        tokens: Tensor,
+        depths: Tensor,
+        forest_pass: Pass,
+        *,
+        skip: bool,
+        compiled: CompiledLayers | None,
+    ) -> Tensor:
         """The final hidden states of the pass's read rows. The others may `skip` the last MLP."""
-        with (
-            _replaced(self.body.config, "_attn_implementation", IMPLEMENTATION),
-            _only_on_rows(self.last_feed_forward if skip else None, forest_pass.read_rows),
-        ):
+        rows = forest_pass.read_rows
+        # A graph holds for any size from 2 on. So a lone token runs eagerly, and rows are padded.
+        if compiled and len(rows) < 2:
+            rows = torch.nn.functional.pad(rows, (0, 2))
+        with ExitStack() as changes:
+            change = changes.enter_context
+            change(_replaced(self.body.config, "_attn_implementation", IMPLEMENTATION))
+            change(_only_on_rows(self.last_feed_forward if skip else None, rows))
+            if compiled and len(tokens) > 1:
+                for layer in self.layers:
+                    change(_replaced(layer, "forward", partial(compiled.run, layer.forward, rows)))
             output = self.body(
                 input_ids=tokens[None],
                 position_ids=depths[None],
@@ -104,6 +120,13 @@ class Backbone:
         blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
         with _replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
             return self.model(input_ids=blanks, use_cache=False).logits[0]
+
+    @cached_property
+    def layers(self) -> list[Any]:
+        """The body's repeated blocks: of its lists of modules, the one with the most weights."""
+        lists = [m for m in self.body.modules() if isinstance(m, torch.nn.ModuleList)]
+        stack = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=())
+        return list(dict.fromkeys(stack))
 
     @cached_property
     def last_feed_forward(self) -> Any:

@@ -1,11 +1,13 @@
 """Prompts' keys and values, kept across calls in a pool of fixed size."""
 
 from collections.abc import Callable, Iterator
+from weakref import WeakSet
 
 import numpy as np
 import torch
 
-from prefixscore._engine.attention import KeyValue, upload
+from prefixscore._engine.attention import KeyValue
+from prefixscore._engine.device import upload
 from prefixscore._engine.forest import Forest
 from prefixscore._engine.memory import bytes_per_token
 from prefixscore._engine.ragged import NO_INDICES, Indices
@@ -31,12 +33,16 @@ class PrefixCache:
         ]
         self.token, self.parent, self._used = np.zeros((3, self.capacity), np.int64)
         self._clock = 0
+        self.leases: WeakSet[Lease] = WeakSet()
+        """Those that are open. While a top-k search waits for the device, other calls come in."""
         self.clear()
 
     def clear(self) -> None:
         self.slots = NO_INDICES
         """The slots in use, in the order of their prefixes' `_hashes`."""
         self._hashes = NO_INDICES
+        for lease in self.leases:
+            lease.is_void = True
 
     @property
     def used_bytes(self) -> int:
@@ -55,13 +61,17 @@ class PrefixCache:
         self._used[slots] = self._clock - np.arange(len(slots))
 
     def vacate(self, count: int) -> Indices:
-        """That many empty slots."""
-        if (excess := len(self.slots) + count - self.capacity) > 0:
-            oldest = np.argpartition(self._used[self.slots], excess - 1)[:excess]
-            self.slots, self._hashes = (np.delete(a, oldest) for a in (self.slots, self._hashes))
-        empty = np.ones(self.capacity, bool)
-        empty[self.slots] = False
-        return np.flatnonzero(empty)[:count]
+        """That many empty slots, or as many as the open leases leave."""
+        free = np.ones(self.capacity, bool)
+        for lease in self.leases:
+            free[lease.slots] = False
+        room, evictable = int(free.sum()), np.flatnonzero(free[self.slots])
+        if (excess := len(evictable) + min(count, room) - room) > 0:
+            oldest = np.argpartition(self._used[self.slots[evictable]], excess - 1)[:excess]
+            gone = evictable[oldest]
+            self.slots, self._hashes = (np.delete(a, gone) for a in (self.slots, self._hashes))
+        free[self.slots] = False
+        return np.flatnonzero(free)[:count]
 
     def enter(self, slots: Indices, hashes: Indices, tokens: Indices, parents: Indices) -> None:
         self.token[slots], self.parent[slots] = tokens, parents
@@ -76,6 +86,8 @@ class Lease:
 
     def __init__(self, cache: PrefixCache, forest: Forest) -> None:
         self._cache, self._forest = cache, forest
+        self.is_void = False
+        """Whether the cache was emptied meanwhile, so that the new nodes' parents are gone."""
         prompt = forest.prompt_nodes
         self._slot = np.full(len(forest) + 1, _NONE)  # the last entry is for the roots' parent
         self._slot[prompt] = cache.guess(forest.prompt_hashes[prompt])
@@ -91,8 +103,15 @@ class Lease:
         cache.touch(self._slot[self._largest_first(self.hits)])
 
         # When not all fit, prefer the nodes with most below them: a header before a question.
-        self._new = self._largest_first(prompt[missed])[: cache.capacity - len(self.hits)]
-        self._slot[self._new] = cache.vacate(len(self._new))
+        cache.leases.add(self)
+        vacant = cache.vacate(int(missed.sum()))
+        self._new = self._largest_first(prompt[missed])[: len(vacant)]
+        self._slot[self._new] = vacant
+
+    @property
+    def slots(self) -> Indices:
+        """Those that it reads or fills."""
+        return self._slot[self._slot != _NONE]
 
     def load(self, nodes: Indices, device: torch.device) -> Iterator[KeyValue]:
         """The keys and values of `nodes`, which are hits, layer after layer."""
@@ -115,6 +134,9 @@ class Lease:
         return store
 
     def commit(self) -> None:
+        self._cache.leases.discard(self)
+        if self.is_void:
+            return
         forest, new, slot = self._forest, self._new, self._slot
         parents = slot[forest.parent[new]]
         self._cache.enter(slot[new], forest.prompt_hashes[new], forest.token[new], parents)

@@ -1,8 +1,9 @@
 """The engine's front: shared and right, or unshared and right, and it says which."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -10,12 +11,28 @@ import torch
 from torch import Tensor
 
 from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.device import download, upload, without_cudnn_attention
 from prefixscore._engine.forest import scoring_forest, state_forest
 from prefixscore._engine.ladder import Ladder
-from prefixscore._engine.paths import BranchScores, Contest, Fan, Stats, branch_counts
-from prefixscore._engine.plain import OneByOne, PaddedBatches
-from prefixscore._engine.ragged import Flags, Indices, offsets_of
+from prefixscore._engine.packed import PackedMode
+from prefixscore._engine.paths import (
+    TOKENS_THAT_REPAY_COMPILING,
+    BranchScores,
+    Compile,
+    Contest,
+    Fan,
+    Method,
+    Stats,
+    branch_counts,
+)
+from prefixscore._engine.plain import PaddedBatches
+from prefixscore._engine.ragged import Flags, offsets_of
+from prefixscore._engine.retries import Way, retries
+from prefixscore._engine.run import Sharing
 from prefixscore._engine.search import search
+from prefixscore._engine.widening import InFloat32
+
+_SEARCHES_AT_ONCE = 2  # each holds keys and values while it waits for the device
 
 
 class Engine:
@@ -24,7 +41,6 @@ class Engine:
     Threads take turns to queue their passes. They build forests and wait for results side by side.
     """
 
-    @torch.inference_mode()
     def __init__(
         self,
         backbone: Backbone,
@@ -33,15 +49,37 @@ class Engine:
         share: bool,
         budget: int | None,
         cache_bytes: int | None,
+        compile: Compile = "off",
         may_copy: bool = True,
     ) -> None:
         self.backbone, self.stats = backbone, stats
-        self._lock = threading.Lock()
-        ladder = Ladder(backbone, stats, budget, cache_bytes, may_copy=may_copy)
-        rung = ladder.highest_rung() if share else ladder.plain_rung("sharing is turned off")
-        self.method, self.shared, self._plain = rung.method, rung.shared, rung.plain
+        self._lock, self._counting = threading.Lock(), threading.Lock()
+        self._searches = threading.Semaphore(_SEARCHES_AT_ONCE)
+        with self._turn():
+            self._ladder = ladder = Ladder(backbone, stats, budget, cache_bytes, may_copy=may_copy)
+            rung = ladder.highest_rung() if share else ladder.plain_rung("sharing is turned off")
         self._longest_shared = ladder.longest_shared if rung.shared else 0
-        self._alone = OneByOne(backbone, stats)
+
+        self._compiles_at = float("inf")
+        if not isinstance(rung.shared, PackedMode):
+            reason = "only the layers of a forest can be"
+        elif compile == "off":
+            reason = "--compile is off"
+        elif compile == "auto" and backbone.device.type != "cuda":
+            reason = "a CPU gains little by it; --compile on does it all the same"
+        else:
+            reason = "there has been too little work to repay it"
+            self._compiles_at = TOKENS_THAT_REPAY_COMPILING if compile == "auto" else 0
+        self._rung = replace(rung, method=replace(rung.method, eager_reason=reason))
+        self._compile_if_due()
+
+    @property
+    def method(self) -> Method:
+        return self._rung.method
+
+    @property
+    def shared(self) -> Sharing | None:
+        return self._rung.shared
 
     @property
     def gives_log_probs(self) -> bool:
@@ -56,7 +94,8 @@ class Engine:
         """How many tokens it does best to be given at once, or 0 if that makes no difference."""
         if self.shared:
             return self.shared.budget.ceiling
-        return self._plain.budget.ceiling if isinstance(self._plain, PaddedBatches) else 0
+        plain = self._rung.plain
+        return plain.budget.ceiling if isinstance(plain, PaddedBatches) else 0
 
     def score(self, entries: Sequence[Fan | Contest], top: int = 0) -> BranchScores:
         """The scores of every branch's tokens. A value that is not finite is the model's own.
@@ -64,83 +103,102 @@ class Engine:
         In a contest, a branch that cannot be among the best may be left unfinished.
         """
         fans = [entry.fan if isinstance(entry, Contest) else entry for entry in entries]
-        scores, counts, shared = (
-            BranchScores.blank(fans, top),
-            branch_counts(fans),
-            self._shares(fans),
-        )
-        searched = shared & np.array([isinstance(entry, Contest) for entry in entries], bool)
-        together = shared & ~searched
-        forest = scoring_forest(list(compress(fans, together)), top) if together.any() else None
-        path_tokens = sum(fan.path_tokens for fan in fans)
+        scores, counts = BranchScores.blank(fans, top), branch_counts(fans)
+        is_contest = np.array([isinstance(entry, Contest) for entry in entries], bool)
 
         def fill(chosen: Flags, found: BranchScores) -> None:
             scores.fill(np.flatnonzero(np.repeat(chosen, counts)), found)
 
-        with self._turn():
-            self.stats.path_tokens += path_tokens
-            if self.shared and searched.any():
+        def compute(way: Way, wanted: Flags) -> Flags:
+            shared = wanted & self._shares(fans) & bool(way.shared)
+            searched = shared & is_contest & way.searches
+            if way.shared and searched.any():
                 contests = [e for e in compress(entries, searched) if isinstance(e, Contest)]
-                fill(searched, search(self.shared, contests, top))
-            if not shared.all():
-                fill(~shared, self._plain.score(list(compress(fans, ~shared)), top))
-            run = self.shared.start(forest) if self.shared and forest else None
-            queued = run.whole() if run else None
-        if run and queued:
-            fill(together, run.scores(queued()))
-        if (spoiled := self._spoiled(np.isfinite(scores.totals()), counts)).any():
-            with self._turn():
-                fill(spoiled, self._alone.score(list(compress(fans, spoiled)), top))
+                with self._searches:
+                    fill(searched, search(way.shared, contests, top, self._turn))
+            if (unshared := wanted & ~shared).any():
+                with self._turn(wide=way.wide):
+                    found = way.plain.score(list(compress(fans, unshared)), top)
+                fill(unshared, found())
+            if way.shared and (together := shared & ~searched).any():
+                forest = scoring_forest(list(compress(fans, together)), top)
+                with self._turn(wide=way.wide):
+                    values = (run := way.shared.start(forest)).whole()
+                fill(together, run.scores(values()))
+            return np.isfinite(scores.totals())
+
+        self._until_finite(fans, compute)
         return scores
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
         """[paths, hidden], float32 on the CPU: the final state at each path's last token."""
-        counts, shared = branch_counts(fans), self._shares(fans)
-        forest = state_forest(list(compress(fans, shared))) if shared.any() else None
-        states = torch.empty(0, self.hidden_size)
+        states, counts = torch.empty(0, self.hidden_size), branch_counts(fans)
 
         def fill(chosen: Flags, found: Tensor) -> None:
             if not len(states):  # some models project their last state to another width
                 states.resize_(counts.sum(), found.shape[1]).zero_()
             states[torch.from_numpy(np.repeat(chosen, counts))] = found
 
-        with self._turn():
-            self.stats.path_tokens += sum(fan.path_tokens for fan in fans)
-            unshared = list(compress(fans, ~shared))
-            plain = self._plain.last_hidden(unshared) if unshared else None
-            queued = self.shared.start(forest).whole() if self.shared and forest else None
-        if plain is not None:
-            fill(~shared, plain)
-        if queued:
-            fill(shared, queued())
-        if (spoiled := self._spoiled(states.isfinite().all(1).numpy(), counts)).any():
-            with self._turn():
-                found = self._alone.last_hidden(list(compress(fans, spoiled)))
-            fill(spoiled, found)
+        def compute(way: Way, wanted: Flags) -> Flags:
+            shared = wanted & self._shares(fans) & bool(way.shared)
+            if (unshared := wanted & ~shared).any():
+                with self._turn(wide=way.wide):
+                    found = way.plain.last_hidden(list(compress(fans, unshared)))
+                fill(unshared, found())
+            if way.shared and shared.any():
+                forest = state_forest(list(compress(fans, shared)))
+                with self._turn(wide=way.wide):
+                    found = way.shared.start(forest).whole()
+                fill(shared, found())
+            return states.isfinite().all(1).numpy()
+
+        self._until_finite(fans, compute)
         return states
 
     def last_logits(self, fans: Sequence[Fan], tokens: list[int]) -> np.ndarray:
         """[paths, tokens]: the logits of those tokens after each path."""
         backbone, states = self.backbone, self.last_hidden(fans)
-        with self._turn():
-            pieces = states.to(backbone.device).split(128)
-            return torch.cat([backbone.logits(p)[:, tokens] for p in pieces]).double().cpu().numpy()
+        # Only a state that was computed again in float32 can be this large.
+        overflows = bool(states.nan_to_num(0, 0, 0).abs().max() > torch.finfo(backbone.dtype).max)
+        with self._turn(wide=overflows):
+            pieces = upload(states.numpy(), backbone.device).split(128)
+            chosen = upload(np.array(tokens), backbone.device)
+            found = download(torch.cat([backbone.logits(piece)[:, chosen] for piece in pieces]))
+        return found().double().numpy()
+
+    def _until_finite(self, fans: Sequence[Fan], compute: Callable[[Way, Flags], Flags]) -> None:
+        """`compute` runs some of the fans in one way, and says which paths of all are finite."""
+        self._compile_if_due()
+        path_tokens = sum(fan.path_tokens for fan in fans)
+        firsts, rung = offsets_of(branch_counts(fans))[:-1], self._rung
+        with self._counting:
+            self.stats.path_tokens += path_tokens
+
+        def spoiled_after(way: Way, wanted: Flags) -> Flags:
+            return ~np.logical_and.reduceat(compute(way, wanted), firsts)
+
+        spoiled = spoiled_after(
+            Way(rung.shared, rung.plain, searches=True), np.ones(len(fans), bool)
+        )
+        if spoiled.any() and rung.shared:
+            with self._turn():  # a call that met the NaN in the cache meanwhile also ends up here
+                rung.shared.forget()
+        for way in retries(rung) if spoiled.any() else ():
+            with way.attempt():
+                if not (spoiled := spoiled_after(way, spoiled)).any():
+                    return
+
+    def _compile_if_due(self) -> None:
+        if self.stats.computed_tokens >= self._compiles_at:
+            with self._turn():
+                if self.stats.computed_tokens >= self._compiles_at:  # unless another thread has
+                    self._compiles_at, self._rung = float("inf"), self._ladder.compiled(self._rung)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock, torch.inference_mode():
+    def _turn(self, *, wide: bool = False) -> Iterator[None]:
+        widening = InFloat32() if wide else nullcontext()
+        with self._lock, torch.inference_mode(), without_cudnn_attention(), widening:
             yield
-
-    def _spoiled(self, finite: Flags, counts: Indices) -> Flags:
-        """The fans that must run again alone, since a NaN passes through masks to its neighbours.
-
-        It may have reached the cache too. A call that met it there meanwhile also ends up here.
-        """
-        spoiled = ~np.logical_and.reduceat(finite, offsets_of(counts)[:-1])
-        if spoiled.any() and self.shared:
-            with self._turn():
-                self.shared.forget()
-        return spoiled
 
     def _shares(self, fans: Sequence[Fan]) -> Flags:
         return np.array(

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import upload
 from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.device import upload
 from prefixscore._engine.forest import Forest
 from prefixscore._engine.forks import Costs, Group, Path, Trees, batch_rows, padded
 from prefixscore._engine.memory import Budget, is_out_of_memory
@@ -48,6 +48,10 @@ class ForkedMode:
     def forget(self) -> None:
         if self.cache:
             self.cache.clear()
+
+    def for_float32(self) -> "ForkedMode":
+        budget = Budget(-(-self.budget.tokens // 2))
+        return replace(self, budget=budget, batch_bytes=self.batch_bytes // 2, cache=None)
 
 
 def state_size(backbone: Backbone) -> StateSize:

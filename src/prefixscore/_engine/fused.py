@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import CannotShareError, LayerRule, Predicate, upload
+from prefixscore._engine.attention import CannotShareError, LayerRule
+from prefixscore._engine.blocks import BlockPlan, earliest_seen
+from prefixscore._engine.device import upload
 from prefixscore._engine.forest import Forest
 from prefixscore._engine.head import LinearHead, combine_blocks, in_chunks
-from prefixscore._engine.ragged import Indices, offsets_of
+from prefixscore._engine.ragged import Indices
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64
 _SMALLEST_SHARED_MEMORY = 99 << 10  # an L4's, which the interpreter on a CPU also gets
-_HEAD_ROWS, _HEAD_TILE, _PICKS = 4096, 128, 16
+_HEAD_ROWS, _PICKS = 4096, 16
 _DEEPEST_CHECKED = 1 << 17
 
 
@@ -39,6 +41,7 @@ _TILINGS = (  # fastest first
     Tiling(16, 16, 4, 2),
     Tiling(16, 16, 4, 1),
 )
+_HEAD_TILING = Tiling(128, 128, 8, 3)
 
 
 class FusedKernel:
@@ -47,20 +50,10 @@ class FusedKernel:
     def __init__(
         self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
     ) -> None:
-        # Padding keys are seen by no query.
-        columns = np.zeros((3, -(-len(keys) // KEY_BLOCK) * KEY_BLOCK), np.int32)
-        columns[:, : len(keys)] = *forest.viewers(keys, queries), forest.depth[keys]
-        seen = visible_blocks(columns[0], columns[1], len(queries))
-        self._columns = upload(columns, device)
-        self._edges = upload(offsets_of(seen.sum(1)).astype(np.int32), device)
-        self._blocks = upload(seen.nonzero()[1].astype(np.int32), device)
-        self._depths = upload(forest.depth[queries], device)
-        self._deepest = int(forest.depth[queries].max())
-        self._earliest: dict[Predicate, Tensor] = {}
+        self._plan = BlockPlan(forest, queries, keys, device, (QUERY_BLOCK, KEY_BLOCK))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        if rule.predicate not in self._earliest:
-            self._earliest[rule.predicate] = _earliest(rule.predicate, self._depths, self._deepest)
+        visits = self._plan.under(rule.predicate)
         (count, heads, width), value_width = query.shape, value.shape[-1]
         tiling = choose_tiling(
             max(width, value_width), query.element_size(), _shared_memory(query.device)
@@ -69,14 +62,14 @@ class FusedKernel:
         sinks = _no_sinks(heads, query.device) if rule.sinks is None else rule.sinks.float()
         _launch(
             "attend",
-            (-(-count // tiling.queries), heads),
+            (-(-count // tiling.queries) * heads,),
             *(tensor.to(query.dtype).contiguous() for tensor in (query, key, value)),
             output,
             sinks,
-            *self._columns,
-            self._earliest[rule.predicate],
-            self._edges,
-            self._blocks,
+            *self._plan.columns,
+            visits.earliest,
+            visits.edges,
+            visits.blocks,
             count,
             len(key),
             heads,
@@ -103,7 +96,7 @@ class FusedKernel:
         depths = torch.from_numpy(np.geomspace(1, _DEEPEST_CHECKED, 32).astype(int)).to(device)
         keys, zero = torch.arange(_DEEPEST_CHECKED + 1, device=device), depths.new_zeros(())
         behind = keys <= depths[:, None]
-        window = behind & (keys >= _earliest(rule.predicate, depths, _DEEPEST_CHECKED)[:, None])
+        window = behind & (keys >= earliest_seen(rule.predicate, depths, _DEEPEST_CHECKED)[:, None])
         if not torch.equal(window, behind & rule.predicate(zero, zero, depths[:, None], keys)):
             raise CannotShareError("its attention mask is not one window of keys for each query")
 
@@ -113,13 +106,6 @@ class FusedKernel:
             return _read(head, piece.to(head.weight.dtype).contiguous(), rows, targets)
 
         return in_chunks(states, rows, targets, reduce, _HEAD_ROWS)
-
-
-def visible_blocks(first: np.ndarray, stop: np.ndarray, queries: int) -> np.ndarray:
-    """[query blocks, key blocks]: whether a query of the one may see a key of the other."""
-    first = np.where(first < stop, first, queries).reshape(-1, KEY_BLOCK).min(1)
-    starts = np.arange(0, queries, QUERY_BLOCK)[:, None]
-    return (first < starts + QUERY_BLOCK) & (starts < stop.reshape(-1, KEY_BLOCK).max(1))
 
 
 @cache
@@ -142,7 +128,8 @@ def _read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> 
     shaping = hidden, float(head.scale), float(head.cap or 0)
     switches = {"BIASED": head.bias is not None, "CAPPED": head.cap is not None}
 
-    grid = -(-count // _HEAD_TILE), -(-vocabulary // _HEAD_TILE)
+    tiling = _HEAD_TILING
+    grid = -(-count // tiling.queries), -(-vocabulary // tiling.keys)
     peaks, sums = (states.new_empty(grid[1], count, dtype=torch.float32) for _ in range(2))
     tops = states.new_empty(grid[1], count, dtype=torch.int32)
     _launch(
@@ -150,10 +137,11 @@ def _read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> 
         grid,
         *(*operands, peaks, sums, tops, count, vocabulary, *shaping),
         **switches,
-        TILE=_HEAD_TILE,
+        ROWS=tiling.queries,
+        TOKENS=tiling.keys,
         STEP=128 // states.element_size(),
-        num_warps=8,
-        num_stages=3,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )
     picked = states.new_empty(len(rows), dtype=torch.float32)
     _launch(
@@ -175,15 +163,6 @@ def _launch(program: str, grid: tuple[int, ...], *arguments: Any, **constants: A
 
     with torch.cuda.device_of(arguments[0]):
         getattr(triton_programs, program)[grid](*arguments, **constants)
-
-
-def _earliest(predicate: Predicate, depths: Tensor, deepest: int) -> Tensor:
-    """The least depth that a query at each of `depths` sees, by bisection on the model's rule."""
-    earliest, zero = depths, depths.new_zeros(())
-    for power in reversed(range(deepest.bit_length())):
-        tried = (earliest - (1 << power)).clamp(min=0)
-        earliest = torch.where(predicate(zero, zero, depths, tried), tried, earliest)
-    return earliest.int()
 
 
 def _padded(width: int) -> int:

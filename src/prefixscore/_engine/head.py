@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import upload
+from prefixscore._engine.device import upload
 from prefixscore._engine.products import linear
 from prefixscore._engine.ragged import Indices
+from prefixscore._engine.widening import HALF
 
 Logits = Callable[[Tensor], Iterable[Tensor]]
 """Gives the logits of some rows, as consecutive blocks of the vocabulary."""
@@ -27,17 +28,31 @@ class LinearHead:
     def blocks(self, states: Tensor) -> Iterator[Tensor]:
         """The logits, in float32: in bfloat16, one of size 20 would be rounded by up to 0.06."""
         # On a CPU, narrow blocks are reduced while they are still in its cache.
-        width, states = 2048 if states.device.type == "cpu" else 16384, states.float()
+        on_cpu = states.device.type == "cpu"
+        # A GPU multiplies in half precision at its full rate, and still adds up in float32.
+        narrow = not on_cpu and self.weight.dtype in HALF
+        width, states = (
+            2048 if on_cpu else 16384,
+            states.to(self.weight.dtype if narrow else torch.float32),
+        )
         for first in range(0, len(self.weight), width):
             block = slice(first, first + width)
             bias = None if self.bias is None else self.bias[block].float()
-            logits = linear(states, self.weight[block].float(), bias)
+            if narrow:
+                logits = _in_float32(states, self.weight[block], bias)
+            else:
+                logits = linear(states, self.weight[block].float(), bias)
             if self.scale != 1:
                 logits.mul_(self.scale)
             yield logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
 
     def logits(self, states: Tensor) -> Tensor:
         return torch.cat(list(self.blocks(states)), -1)
+
+
+def _in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    logits = torch.mm(states.flatten(0, -2), weight.T, out_dtype=torch.float32)
+    return (logits if bias is None else logits.add_(bias)).unflatten(0, states.shape[:-1])
 
 
 def read_targets(

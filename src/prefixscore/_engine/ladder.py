@@ -81,12 +81,26 @@ class Ladder:
         rung = "padded batches" if isinstance(plain, PaddedBatches) else "one path at a time"
         return Rung(Method("plain", f"{rung}, since {cause}"), None, plain)
 
-    def _sharing(self, mode: Sharing, reason: str, *kernel_and_fallback: str | None) -> Rung:
+    def compiled(self, rung: Rung) -> Rung:
+        """The forest with compiled layers or, if that fails, as it was."""
+        assert isinstance(rung.shared, PackedMode)
+        mode, method = replace(rung.shared), rung.method
+        if not (fault := self._probe.compiling_fault(mode)):
+            return Rung(replace(method, compiled=True, eager_reason=None), mode, rung.plain)
+        fallback = f"the layers cannot be compiled, so the model runs slower: {fault}"
+        _log.warning("%s%s.", fallback[0].upper(), fallback[1:])
+        fallback = "; ".join(filter(None, [method.fallback, fallback]))
+        method = replace(method, fallback=fallback, eager_reason="compiling failed")
+        return replace(rung, method=method)
+
+    def _sharing(
+        self, mode: Sharing, reason: str, kernel: str | None = None, fallback: str | None = None
+    ) -> Rung:
         plain = OneByOne(self._backbone, self._stats)
         if limit := self._limit:
             reason += f"; paths over {limit.tokens} tokens run alone ({limit.reason})"
             plain = self._plain()
-        return Rung(Method("shared", reason, *kernel_and_fallback), mode, plain)
+        return Rung(Method("shared", reason, kernel, fallback), mode, plain)
 
     def _ways_to_pack(self) -> Iterator[PackedMode]:
         for kernel, lanes in _kernels(self._backbone, self._may_copy):

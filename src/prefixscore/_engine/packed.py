@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import Kernel, KeyValue, Pass, Relay, upload
+from prefixscore._engine.attention import Kernel, KeyValue, Pass, Relay
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.cache import Lease, PrefixCache
+from prefixscore._engine.compiled import CompiledLayers
+from prefixscore._engine.device import upload
 from prefixscore._engine.forest import Forest, state_forest
 from prefixscore._engine.lanes import Lanes, Step, run_in_turn
 from prefixscore._engine.memory import Budget, is_out_of_memory
 from prefixscore._engine.paths import Fan, Stats
 from prefixscore._engine.ragged import NO_INDICES, Indices
 from prefixscore._engine.run import Run
+from prefixscore._engine.tiled import TiledKernel
 
 _MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
 
@@ -37,6 +40,7 @@ class PackedMode:
     skips_unread: bool = True
     """Whether nodes that are not read leave out the last layer's MLP."""
     least_stride: int = 1
+    compiled: CompiledLayers | None = None
 
     def start(self, forest: Forest) -> "PackedRun":
         return PackedRun(self, forest)
@@ -48,9 +52,31 @@ class PackedMode:
         if self.cache:
             self.cache.clear()
 
+    def for_float32(self) -> "PackedMode":
+        budget = Budget(-(-self.budget.tokens // 2))
+        return PackedMode(
+            self.backbone, TiledKernel, budget, self.stats, skips_unread=self.skips_unread
+        )
+
+    def compile(self) -> CompiledLayers:
+        """Compile the layers for this thread and for the lanes, by running a pass in each."""
+        self.compiled = CompiledLayers()
+        side_by_side = self.lanes.count if self.lanes else 1
+        with self.compiled.warming_up(self.budget.ceiling // side_by_side) as tokens:
+            nodes, zeros = np.arange(tokens), np.zeros(tokens, np.int64)
+            reads, offsets = nodes[::2], np.array([0, len(nodes[::2])])
+            roots = Forest(zeros, zeros, nodes + 1, zeros - 1, reads, offsets, NO_INDICES)
+            run = replace(self, cache=None).start(roots)
+            list(run_in_turn(run.plan(nodes, 1), self.backbone))
+            if self.lanes:
+                list(self.lanes.run(run.plan(nodes, 1)))
+        return self.compiled
+
     def layout(self) -> list[KeyValue]:
         """Empty keys and values, shaped as each layer makes them."""
-        alone = replace(self, budget=Budget(2), stats=Stats(), cache=None, lanes=None)
+        alone = replace(
+            self, budget=Budget(2), stats=Stats(), cache=None, lanes=None, compiled=None
+        )
         run = alone.start(state_forest([Fan.of_path(np.zeros(2, np.int32), 1)]))
         run.compute(np.arange(2))
         return run.held.layers
@@ -82,9 +108,9 @@ class PackedRun(Run):
             size = -(-len(nodes) // rounds)
             held = max(len(self.held_nodes), self.forest.depth[nodes].max())
             if lanes := mode.lanes_for(len(nodes) // rounds, held):
-                finished = lanes.run(self._plan(nodes, rounds * lanes.count, later))
+                finished = lanes.run(self.plan(nodes, rounds * lanes.count, later))
             else:
-                finished = run_in_turn(self._plan(nodes, rounds, later), mode.backbone)
+                finished = run_in_turn(self.plan(nodes, rounds, later), mode.backbone)
             try:
                 with closing(finished):
                     for step in finished:
@@ -105,7 +131,7 @@ class PackedRun(Run):
         if self._lease:
             self._lease.commit()
 
-    def _plan(self, nodes: Indices, passes: int, later: Indices) -> Iterator[Step]:
+    def plan(self, nodes: Indices, passes: int, later: Indices = NO_INDICES) -> Iterator[Step]:
         held_nodes, held = self.held_nodes, self.held
         for own in np.array_split(nodes, passes):  # even, since a short last pass is inefficient
             nodes = nodes[len(own) :]
@@ -138,7 +164,9 @@ class PackedRun(Run):
         tokens, depths = upload(np.stack([forest.token[nodes], forest.depth[nodes]]), device)
 
         def forward(backbone: Backbone) -> Tensor | None:
-            states = backbone.run_pass(tokens, depths, forest_pass, skip=mode.skips_unread)
+            states = backbone.run_pass(
+                tokens, depths, forest_pass, skip=mode.skips_unread, compiled=mode.compiled
+            )
             return self._read(backbone, states, reads, rows, mode.kernel) if len(reads) else None
 
         return Step(nodes, keys[keep], reads, forest_pass, forward)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,10 @@ from prefixscore._engine.ragged import (
     offsets_of,
     spans,
 )
+
+Compile = Literal["auto", "on", "off"]
+TOKENS_THAT_REPAY_COMPILING = 5_000_000
+"""For one GPU, and much the same for small and large models."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -146,7 +151,10 @@ class Method:
     kernel: str | None = None
     """Either "fused" or "tiled". The other rungs run the model's own attention."""
     fallback: str | None = None
-    """Why a GPU does not run the fused kernel."""
+    """Why the fused kernel or compiled layers, which were to run, do not."""
+    compiled: bool = False
+    eager_reason: str | None = None
+    """Why the layers are not compiled."""
 
 
 @dataclass

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import upload
 from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.device import download, upload
 from prefixscore._engine.forks import Costs, batch_rows, padded
 from prefixscore._engine.head import read_targets
 from prefixscore._engine.memory import Budget, is_out_of_memory
@@ -25,18 +25,25 @@ class OneByOne:
     backbone: Backbone
     stats: Stats
 
-    def score(self, fans: Sequence[Fan], top: int = 0) -> BranchScores:
-        results = [
+    def score(self, fans: Sequence[Fan], top: int = 0) -> Callable[[], BranchScores]:
+        """Queue all the work. The function waits for the device, which may be given more."""
+        values, lengths = download(torch.cat(self._reads(fans, top))), branch_lengths(fans)
+        return lambda: BranchScores.of(lengths, values().numpy())
+
+    def last_hidden(self, fans: Sequence[Fan]) -> Callable[[], Tensor]:
+        paths = [path for fan in fans for path in fan.paths()]
+        return download(torch.stack(self._last_states(paths)).float())
+
+    def _reads(self, fans: Sequence[Fan], top: int) -> list[Tensor]:
+        return [
             self._score(fed, len(fan.stem), branch.astype(np.int64), top)
             for fan in fans
             for fed, branch in zip(fan.fed_paths(self.backbone.context), fan.branches, strict=True)
         ]
-        return BranchScores.of(branch_lengths(fans), torch.cat(results).cpu().numpy())
 
-    def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
-        paths = (path for fan in fans for path in fan.paths())
+    def _last_states(self, paths: list[Tokens]) -> list[Tensor]:
         outputs = (self._forward(self.backbone.body, [path]) for path in paths)
-        return torch.stack([out.last_hidden_state[0, -1].float().cpu().clone() for out in outputs])
+        return [output.last_hidden_state[0, -1].clone() for output in outputs]
 
     def _score(self, fed: Tokens, start: int, targets: Indices, top: int) -> Tensor:
         model, tail = self.backbone.model, len(fed) - start + 1
@@ -67,7 +74,7 @@ class PaddedBatches(OneByOne):
     longest: int
     """A longer path runs alone, because the model's results depend on the batch's length."""
 
-    def score(self, fans: Sequence[Fan], top: int = 0) -> BranchScores:
+    def _reads(self, fans: Sequence[Fan], top: int) -> list[Tensor]:
         paths, lengths = [path for fan in fans for path in fan.paths()], branch_lengths(fans)
 
         def read(batch: Indices, hidden: Tensor) -> Sequence[Tensor]:
@@ -79,18 +86,15 @@ class PaddedBatches(OneByOne):
                 list(counts)
             )
 
-        values = self._in_batches(
+        return self._in_batches(
             [path for fan in fans for path in fan.fed_paths(self.backbone.context)], read
         )
-        return BranchScores.of(lengths, torch.cat(values).cpu().numpy())
 
-    def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
-        paths = [path for fan in fans for path in fan.paths()]
-
+    def _last_states(self, paths: list[Tokens]) -> list[Tensor]:
         def read(batch: Indices, hidden: Tensor) -> Sequence[Tensor]:
             return [hidden[row, len(paths[i]) - 1].clone() for row, i in enumerate(batch)]
 
-        return torch.stack(self._in_batches(paths, read)).float().cpu()
+        return self._in_batches(paths, read)
 
     def _in_batches(
         self, paths: list[Tokens], read: Callable[[Indices, Tensor], Sequence[Tensor]]

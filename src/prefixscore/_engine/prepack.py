@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from prefixscore._engine.allocator import return_freed_memory
 from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.precision import InFloat32
 from prefixscore._engine.products import is_fast, product, reordered
+from prefixscore._engine.widening import InFloat32
 from prefixscore._errors import first_line
 
 _log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def prepack(model: Any) -> None:
                 return_freed_memory()  # or the old weights would stay resident
             for module in backbone.body.modules():
                 if _is_plain_swiglu(module):
-                    module.forward = partial(_swiglu, module)
+                    module.forward = MethodType(_swiglu, module)
                     undo.callback(delattr, module, "forward")
             with exactly():
                 found = _trial(model)

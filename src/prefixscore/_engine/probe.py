@@ -3,28 +3,29 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from prefixscore._engine.attention import CannotShareError, Kernel, LayerRule
+from prefixscore._engine.attention import CannotShareError, Kernel
 from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.cache import PrefixCache
 from prefixscore._engine.forest import scoring_forest, state_forest
 from prefixscore._engine.forked import ForkedMode, state_size
 from prefixscore._engine.forks import Costs
+from prefixscore._engine.kernel_check import checked
 from prefixscore._engine.memory import Budget, bytes_per_token
 from prefixscore._engine.packed import PackedMode
 from prefixscore._engine.paths import Fan, Stats
 from prefixscore._engine.plain import OneByOne, PaddedBatches
-from prefixscore._engine.precision import HALF, InFloat32, float32_tolerance, half_tolerance
+from prefixscore._engine.precision import float32_tolerance, half_tolerance, usual_drift
 from prefixscore._engine.run import Sharing
 from prefixscore._engine.states import StateCache, state_distance
+from prefixscore._engine.widening import HALF, InFloat32
 from prefixscore._errors import first_line
 
 _AMPLE = 1 << 62
+_DRAWS = 3
 
 
 class Probe:
@@ -38,19 +39,25 @@ class Probe:
         self._budget = min(2 * length, longest)
         start, fork = max(1, length * 3 // 8), length * 3 // 4
         self._read_in_common = fork - start
+        for seed in range(_DRAWS):  # one token that overflows says nothing about sharing
+            self._fans = self._drawn(seed, length, start, fork)
+            self._reference = self._unshared(OneByOne(backbone, Stats()))
+            if np.isfinite(self._reference).all():
+                break
 
+    def _drawn(self, seed: int, length: int, start: int, fork: int) -> list[Fan]:
+        backbone = self._backbone
         usable = np.setdiff1d(np.arange(backbone.vocabulary), backbone.placeholders)
-        tokens = np.random.default_rng(0).choice(usable, size=(5, length)).astype(np.int32)
+        tokens = np.random.default_rng(seed).choice(usable, size=(5, length)).astype(np.int32)
         if isinstance(pad := getattr(backbone.config, "pad_token_id", None), int) and pad in usable:
             tokens[0, 1] = pad  # some models leave it out when they count positions
         tokens[1, :fork] = tokens[0, :fork]
         tokens[2, :4], tokens[4, :4] = tokens[0, :4], tokens[3, :4]
         shapes = [(length, start), (length, start), (length - 2, fork), (fork, 1), (6, 2)]
-        self._fans = [
+        return [
             Fan.of_path(row[: max(end, first + 1)], first)
             for row, (end, first) in zip(tokens, shapes, strict=True)
         ]
-        self._reference = self._unshared(OneByOne(backbone, Stats()))
 
     def looks_ahead(self) -> bool:
         """Whether a token's score depends on the tokens after it."""
@@ -62,14 +69,19 @@ class Probe:
 
     def packing_fault(self, mode: PackedMode) -> str | None:
         """Why sharing in this way is wrong on this model, or None if it is right."""
+        return self._fault("a test forest", lambda: self._packed(mode, checked(mode.kernel)))
+
+    def compiling_fault(self, mode: PackedMode) -> str | None:
+        """Compile its layers, and say why they are not to be used."""
 
         def measure() -> np.ndarray:
-            tried = replace(mode, kernel=_checking(mode.kernel), stats=Stats(), fewest_in_a_lane=1)
-            tried.budget, layout = Budget(self._budget), tried.layout()
-            tried.cache = PrefixCache(self._budget * (bytes_per_token(layout) + 64), layout)
-            return self._shared(tried)
+            compiled = mode.compile()
+            found = self._packed(mode, mode.kernel)
+            if compiled.misses:
+                raise CannotShareError("its graphs do not hold for other inputs")
+            return found
 
-        return self._fault("a test forest", measure)
+        return self._fault("a compiled forest", measure)
 
     def forking_fault(self) -> str | None:
         def measure() -> np.ndarray:
@@ -86,6 +98,12 @@ class Probe:
         mode = PaddedBatches(self._backbone, Stats(), Costs(_AMPLE), Budget(_AMPLE), _AMPLE)
         return self._fault("a padded batch", lambda: self._unshared(mode))
 
+    def _packed(self, mode: PackedMode, kernel: type[Kernel]) -> np.ndarray:
+        tried = replace(mode, kernel=kernel, stats=Stats(), fewest_in_a_lane=1)
+        tried.budget, layout = Budget(self._budget), tried.layout()
+        tried.cache = PrefixCache(self._budget * (bytes_per_token(layout) + 64), layout)
+        return self._shared(tried)
+
     def _check_states(self) -> None:
         """A state that a model drops may barely move a short test's scores, so compare states."""
         backbone = self._backbone
@@ -99,14 +117,15 @@ class Probe:
 
     def _fault(self, trial: str, measure: Callable[[], np.ndarray]) -> str | None:
         try:
-            difference = np.abs(measure() - self._reference)
+            found = measure()
+            difference = np.abs(found - self._reference)
         except CannotShareError as error:
             return str(error)
         except Exception as error:  # whatever unknown model code raises, its own forward works
             return f"{trial} fails with {type(error).__name__}: {first_line(error)}"
         if (difference <= float32_tolerance(self._reference)).all():
             return None
-        if self._is_half and (difference <= half_tolerance(self._plain_drift, 1)).all():
+        if self._is_half and self._is_only_rounding(found):
             return None
         return f"{trial} differs from separate forwards by {difference.max():.2g}"
 
@@ -114,30 +133,27 @@ class Probe:
     def _is_half(self) -> bool:
         return self._backbone.dtype in HALF
 
+    def _is_only_rounding(self, found: np.ndarray) -> bool:
+        """The worst token allows much, so the middle one must be about as close as unshared."""
+        ours, own = np.abs(found - self._reference), self._plain_errors
+        return all(of(ours) <= half_tolerance(of(own), 1) for of in (np.max, np.median))
+
     @cached_property
-    def _plain_drift(self) -> float:
-        with InFloat32():
-            exact = self._unshared(OneByOne(self._backbone, Stats()))
-        return float(np.abs(self._reference - exact).max())
+    def _plain_errors(self) -> np.ndarray:
+        try:
+            with InFloat32():
+                exact = self._unshared(OneByOne(self._backbone, Stats()))
+        except Exception:  # no room for one layer in float32, or code that needs its dtype
+            return np.array(usual_drift(self._backbone.dtype))
+        return np.abs(self._reference - exact)
 
     def _unshared(self, mode: OneByOne) -> np.ndarray:
         if self._backbone.head is None:
-            return mode.last_hidden(self._fans).numpy()
-        return mode.score(self._fans).log_probs
+            return mode.last_hidden(self._fans)().numpy()
+        return mode.score(self._fans)().log_probs
 
     def _shared(self, mode: Sharing) -> np.ndarray:
         headless = self._backbone.head is None
         forest = (state_forest if headless else scoring_forest)(self._fans)
         values = np.stack([mode.start(forest).whole()().numpy() for _ in ("cold", "cached")])
         return values if headless else values[..., 0]
-
-
-def _checking(kernel: Any) -> type[Kernel]:
-    """The kernel, which now also checks each layer's rule. That makes it wait for the device."""
-
-    class Checking(kernel):
-        def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-            kernel.check(rule, query.device)
-            return super().__call__(query, key, value, rule)
-
-    return Checking

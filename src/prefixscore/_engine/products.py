@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prefixscore._engine.operators import opaque
+
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _FEW_ROWS = 32
 
@@ -22,8 +24,10 @@ def linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(states, weight, bias)
 
 
-def product(states: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool = False) -> Tensor:
+def product(states: Tensor, weight: Tensor, bias: Tensor | None, silu: bool = False) -> Tensor:
     """`weight` may be `reordered`. `silu` applies that activation on the way out."""
+    if torch.compiler.is_dynamo_compiling():  # one graph must serve any number of rows
+        return _product_in_a_graph(states, weight, bias, silu)
     if not (rows := states.shape[:-1].numel()):
         return states.new_empty(*states.shape[:-1], weight.shape[0])
     if _HAS_AVX512 or rows <= _FEW_ROWS:
@@ -31,6 +35,13 @@ def product(states: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool =
         return _operator("linear_pointwise")(states, weight, bias, then, [], "")
     output = F.linear(states, weight, bias)
     return F.silu(output, inplace=True) if silu else output
+
+
+_product_in_a_graph = opaque(
+    "product(Tensor states, Tensor weight, Tensor? bias, bool silu) -> Tensor",
+    product,
+    lambda states, weight, *_: states.new_empty(*states.shape[:-1], weight.shape[0]),
+)
 
 
 def reordered(weight: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import Kernel, download, upload
+from prefixscore._engine.attention import Kernel
 from prefixscore._engine.backbone import Backbone
+from prefixscore._engine.device import download, upload
 from prefixscore._engine.forest import Forest
 from prefixscore._engine.memory import Budget
 from prefixscore._engine.paths import BranchScores, Fan
@@ -32,6 +33,9 @@ class Sharing(Protocol):
 
     def forget(self) -> None:
         """Empty the prefix cache."""
+
+    def for_float32(self) -> "Sharing":
+        """The same way of sharing, with none of its parts that are tied to the model's dtype."""
 
 
 class Run(ABC):

@@ -1,6 +1,7 @@
 """Exact top-k. A path's total only falls as tokens are added, so a partial total bounds it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import count
 
 import numpy as np
@@ -12,14 +13,17 @@ from prefixscore._engine.run import Sharing
 
 _ROOM_FOR_BRANCHES = 3  # stems get a third of what a search may hold
 
+Turn = Callable[[], AbstractContextManager[None]]
+"""Gives the caller the model to itself. A search waits for the device between its turns."""
 
-def search(mode: Sharing, contests: Sequence[Contest], top: int) -> BranchScores:
+
+def search(mode: Sharing, contests: Sequence[Contest], top: int, turn: Turn) -> BranchScores:
     """Scores for the contests' branches. One is left unfinished once it provably cannot win."""
     fans = [contest.fan for contest in contests]
     scores, counts = BranchScores.blank(fans, top), branch_counts(fans)
     firsts = offsets_of(counts)
     for group in _groups(mode, fans):
-        found = _search_together(mode, [contests[index] for index in group], top)
+        found = _search_together(mode, [contests[index] for index in group], top, turn)
         scores.fill(spans(firsts[group], counts[group]), found)
     return scores
 
@@ -38,10 +42,14 @@ def _groups(mode: Sharing, fans: Sequence[Fan]) -> Iterator[list[int]]:
         yield group
 
 
-def _search_together(mode: Sharing, contests: Sequence[Contest], top: int) -> BranchScores:
+def _search_together(
+    mode: Sharing, contests: Sequence[Contest], top: int, turn: Turn
+) -> BranchScores:
     fans = [contest.fan for contest in contests]
-    run = mode.start(scoring_forest(fans, top))
-    forest, nodes = run.forest, np.arange(len(run.forest))
+    forest = scoring_forest(fans, top)
+    nodes = np.arange(len(forest))
+    with turn():
+        run = mode.start(forest)
     firsts, lasts = forest.offsets[:-1], forest.offsets[1:] - 1
     owner = np.repeat(np.arange(len(fans)), branch_counts(fans))
     keep = np.array([contest.keep for contest in contests])
@@ -55,8 +63,10 @@ def _search_together(mode: Sharing, contests: Sequence[Contest], top: int) -> Br
         new = nodes[forest.seen_by(nodes, np.unique(wanted)) & ~run.done]
         if not run.can_pause_after(new):  # finish in one sweep
             new, open_ends = nodes[forest.seen_by(nodes, np.unique(open_ends))], NO_INDICES
-        run.compute(new, np.unique(open_ends))
-        scores = run.scores(run.values()())
+        with turn():
+            run.compute(new, np.unique(open_ends))
+            queued = run.values()
+        scores = run.scores(queued())
         totals = scores.totals() - handicaps
         sound = np.isfinite(totals)  # any other total bounds nothing; the engine deals with it
         bar = _nth_best(totals, owner, scores.finished & sound, keep) - margin
@@ -71,7 +81,8 @@ def _search_together(mode: Sharing, contests: Sequence[Contest], top: int) -> Br
         stride = np.maximum(mode.least_stride, (upcoming - firsts) // 2)
         open_ends = forest.reads[lasts[alive]]
         wanted = forest.reads[np.minimum(upcoming + stride - 1, lasts)[chosen]]
-    run.close()
+    with turn():
+        run.close()
     return scores
 
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixscore._engine.attention import LayerRule, Predicate, upload
+from prefixscore._engine.attention import LayerRule, Predicate
+from prefixscore._engine.device import upload
 from prefixscore._engine.forest import Forest
 from prefixscore._engine.head import LinearHead, read_targets
 from prefixscore._engine.ragged import Indices

@@ -50,9 +50,10 @@ def attend(
     KEY_BLOCK: tl.constexpr,
 ) -> None:
     """One head of a few queries, with a running softmax over the blocks of keys that they see."""
-    head = tl.program_id(1)
+    # Neighbouring programs take the same queries, so that they find their keys in the L2 cache.
+    head, first_row = tl.program_id(0) % heads, tl.program_id(0) // heads * QUERIES
     key_head = head // (heads // key_heads)
-    rows = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    rows = first_row + tl.arange(0, QUERIES)
     real_rows = rows < query_count
     row_heads = rows.to(tl.int64)[:, None] * heads + head
     across = tl.arange(0, PADDED_WIDTH)[None, :]
@@ -66,28 +67,33 @@ def attend(
     mixed = tl.zeros([QUERIES, PADDED_VALUE_WIDTH], tl.float32)
 
     STEPS: tl.constexpr = KEY_BLOCK // KEYS
-    edges = block_edges + tl.program_id(0) * QUERIES // QUERY_BLOCK
-    for step in range(tl.load(edges) * STEPS, tl.load(edges + 1) * STEPS):
-        start = tl.load(key_blocks + step // STEPS) * KEY_BLOCK + step % STEPS * KEYS
-        columns = start + tl.arange(0, KEYS)
-        real = columns[:, None] < key_count
-        column_heads = columns.to(tl.int64)[:, None] * key_heads + key_head
-        keys = tl.load(key + column_heads * WIDTH + across, real & (across < WIDTH), 0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        if CAPPED:
-            scores = _capped(scores, cap)
-        seen = tl.load(first_viewer + columns)[None, :] <= rows[:, None]
-        seen &= rows[:, None] < tl.load(stop_viewer + columns)[None, :]
-        seen &= earliest[:, None] <= tl.load(key_depth + columns)[None, :]
-        scores = tl.where(seen, scores * _LOG2_E, -float("inf"))
+    blocks = key_blocks + first_row // QUERY_BLOCK * tl.cdiv(key_count, KEY_BLOCK)
+    edges = block_edges + first_row // QUERY_BLOCK * 3
+    for MASKED in tl.static_range(2):  # first the blocks that every query sees whole
+        for step in range(tl.load(edges + MASKED) * STEPS, tl.load(edges + MASKED + 1) * STEPS):
+            start = tl.load(blocks + step // STEPS) * KEY_BLOCK + step % STEPS * KEYS
+            columns = start + tl.arange(0, KEYS)
+            real = columns[:, None] < key_count
+            column_heads = columns.to(tl.int64)[:, None] * key_heads + key_head
+            keys = tl.load(key + column_heads * WIDTH + across, real & (across < WIDTH), 0)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if CAPPED:
+                scores = _capped(scores * scale, cap) * _LOG2_E
+            else:
+                scores *= scale * _LOG2_E
+            if MASKED:
+                seen = tl.load(first_viewer + columns)[None, :] <= rows[:, None]
+                seen &= rows[:, None] < tl.load(stop_viewer + columns)[None, :]
+                seen &= earliest[:, None] <= tl.load(key_depth + columns)[None, :]
+                scores = tl.where(seen, scores, -float("inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        peak, total = new_peak, total * fade + tl.sum(weights, 1)
-        places = value + column_heads * VALUE_WIDTH + value_across
-        values = tl.load(places, real & (value_across < VALUE_WIDTH), 0)
-        mixed *= fade[:, None]
-        mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+            peak, total = new_peak, total * fade + tl.sum(weights, 1)
+            places = value + column_heads * VALUE_WIDTH + value_across
+            values = tl.load(places, real & (value_across < VALUE_WIDTH), 0)
+            mixed *= fade[:, None]
+            mixed = tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")
 
     tl.store(
         output + row_heads * VALUE_WIDTH + value_across,
@@ -111,15 +117,16 @@ def reduce_logits(
     cap: tl.tensor,
     BIASED: tl.constexpr,
     CAPPED: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """One tile of float32 logits, of which each row leaves its peak, top token and sum of exps."""
-    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    tokens = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    tokens = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     row_starts = states + tl.minimum(rows, row_count - 1).to(tl.int64)[:, None] * hidden
     token_starts = weight + tl.minimum(tokens, vocabulary - 1).to(tl.int64)[None, :] * hidden
-    logits = tl.zeros([TILE, TILE], tl.float32)
+    logits = tl.zeros([ROWS, TOKENS], tl.float32)
     for start in range(0, hidden, STEP):
         across = start + tl.arange(0, STEP)
         left = tl.load(row_starts + across[None, :], across[None, :] < hidden, 0)

@@ -77,6 +77,7 @@ class ServedModel:
             "context": info.context,
             "mode": info.mode,
             "kernel": info.kernel,
+            "compiled": info.compiled,
             "warnings": [*filter(None, [info.fallback]), *self.scorer.notes],
             "device": info.device,
             "dtype": info.dtype,
@@ -87,9 +88,12 @@ class ServedModel:
         self._failure = None
         try:
             with _LOADING:
-                self._ranks_only = Model(self._options).is_classifier
+                model, options = Model(self._options), self._options
+                if options.compile == "auto" and model.device.type == "cuda":
+                    options = replace(options, compile="on")  # now, while no request waits
+                self._ranks_only = model.is_classifier
                 task = RerankTask() if self._ranks_only else self.decider
-                scorer = ServedScorer(task=task, **asdict(self._options))
+                scorer = ServedScorer(task=task, **asdict(options))
         except Exception as error:
             self._failure = first_line(error)
             raise

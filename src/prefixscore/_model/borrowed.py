@@ -73,10 +73,8 @@ class BorrowedModel(Model):
             if getattr(asked, name):
                 raise UsageError(f"{flag(name)} cannot be used with a model in memory")
         device, dtype = self._module.device, str(self._module.dtype).removeprefix("torch.")
-        if asked.device not in ("auto", device.type, str(device)) or asked.dtype not in (
-            "auto",
-            dtype,
-        ):
+        names = ["auto", dtype, *["half"] * (dtype in ("float16", "bfloat16"))]
+        if asked.device not in ("auto", device.type, str(device)) or asked.dtype not in names:
             raise UsageError(f"the model is on {device} in {dtype}; move it yourself, with its .to")
 
     def _refresh(self) -> None:

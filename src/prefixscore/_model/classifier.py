@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from prefixscore._engine.drift import Drift
 from prefixscore._engine.paths import Fan
 from prefixscore._errors import UsageError
 from prefixscore._model.source import Source
@@ -42,9 +43,11 @@ class Classifier:
     engine: "Engine"
     """Over the model's body."""
     head: Any
+    drift: float = 0.0
+    """How far its value may well be from float32's."""
 
     @staticmethod
-    def of(module: Any, engine: "Engine") -> "Classifier":
+    def of(module: Any, engine: "Engine", drift: Drift) -> "Classifier":
         """Raises unless the model's own forward is this head on the last token's state."""
         import torch
 
@@ -61,10 +64,13 @@ class Classifier:
             [found] = ours([Fan.to_last(tokens.astype(np.int32))])
             vars(engine.stats).update(before)
             if abs(found - own) <= allowed * (1 + abs(own)):
-                return ours
+                return replace(ours, drift=drift.through(ours._values))
         raise ValueError("its head is not one linear layer on the last token")
 
     def __call__(self, fans: Sequence[Fan]) -> np.ndarray:
         """The head's value for each path."""
+        return self._values(self.engine.last_hidden(fans).numpy())
+
+    def _values(self, states: np.ndarray) -> np.ndarray:
         weight, bias = self.head.weight.detach()[0].double().cpu().numpy(), self.head.bias
-        return self.engine.last_hidden(fans).numpy() @ weight + (0 if bias is None else bias.item())
+        return states @ weight + (0 if bias is None else bias.item())

@@ -1,5 +1,6 @@
 """A model whose parts load on first use, so that each task pays only for what it needs."""
 
+import gc
 import json
 import logging
 import os
@@ -15,13 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixscore._engine.context import context_of
+from prefixscore._engine.drift import Drift
 from prefixscore._engine.paths import Fan, Limits, Method, Stats
 from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
 from prefixscore._model.classifier import Classifier, check_classifier, has_classification_head
 from prefixscore._model.failures import explained
 from prefixscore._model.kinds import find_agentjev_weights, refuse_unless_causal
-from prefixscore._model.options import ModelOptions, default_dtype
+from prefixscore._model.options import DType, ModelOptions, default_dtype
 from prefixscore._model.source import Source, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text import rule
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-# The drift is measured on this.
+# The drift, and float16's headroom, are measured on this.
 _ORDINARY_TEXT = (
     "The parcel left the warehouse on Monday and was due two days later. By Friday it had still "
     "not come, so the customer wrote to ask where it was. A clerk looked up the order, found that "
@@ -60,8 +62,9 @@ class Model:
         self.source, self.adapter = self._locate()
         self.running: Engine | None = None
         """The engine that was started last, if any."""
-        self.drift = 0.0
-        """How far a token's log-probability may well be from float32's, measured at load."""
+        self.drift = Drift()
+        self._half: DType | None = None
+        """What `half` has turned out to mean."""
         self.notes: list[str] = []
         """What was amiss when it loaded."""
         self._kept: dict[Hashable, Any] = {}
@@ -199,9 +202,39 @@ class Model:
     def dtype(self) -> "torch.dtype":
         import torch
 
+        name = self._asked_dtype
+        return getattr(torch, (self._half or "float16") if name == "half" else name)
+
+    @property
+    def _asked_dtype(self) -> DType:
         name = self.options.dtype
-        on_gpu = self.device.type == "cuda"
-        return getattr(torch, default_dtype(on_gpu=on_gpu) if name == "auto" else name)
+        return default_dtype(on_gpu=self.device.type == "cuda") if name == "auto" else name
+
+    def with_headroom(
+        self, load: Callable[[], _Kept], part: Callable[[_Kept], Any] = lambda whole: whole
+    ) -> _Kept:
+        """What `load` gives in `self.dtype`, which for `half` is settled by trying float16.
+
+        `part` finds the transformers model in it.
+        """
+        import torch
+
+        from prefixscore._engine.backbone import Backbone
+        from prefixscore._engine.precision import headroom_fault
+
+        loaded = load()
+        if self._asked_dtype != "half" or self._half:
+            return loaded
+        with self._running():
+            fault = headroom_fault(Backbone(part(loaded).to(self.device)), self._sample())
+        self._half = "bfloat16" if fault else "float16"
+        if not fault:
+            return loaded
+        _log.info("%s runs in bfloat16, since in float16 %s.", self.options.model, fault)
+        del loaded  # the two may not fit side by side
+        gc.collect()
+        torch.cuda.empty_cache()
+        return load()
 
     @property
     def exact_attention(self) -> str | None:
@@ -212,7 +245,7 @@ class Model:
     @cached_property
     def engine(self) -> "Engine":
         """The engine, over this model as a causal language model."""
-        return self.start_engine(self._load_causal())
+        return self.start_engine(self.with_headroom(self._load_causal))
 
     @cached_property
     def is_classifier(self) -> bool:
@@ -231,10 +264,11 @@ class Model:
         from transformers import AutoModelForSequenceClassification as Auto
 
         # An adapter brings the head that its base model lacks.
-        module = self._load_with(partial(Auto.from_pretrained, num_labels=1), may_lack="score.")
+        load = partial(self._load_with, partial(Auto.from_pretrained, num_labels=1), "score.")
+        module = self.with_headroom(load, lambda whole: whole.base_model)
         engine = self.start_engine(module.base_model)
         with self.loading("classification head"):
-            return Classifier.of(module, engine)
+            return Classifier.of(module, engine, self.drift)
 
     def classified(self, paths: Sequence[Tokens]) -> list[Fan]:
         """The paths as the classification head reads them: up to the last token that is no pad."""
@@ -248,21 +282,21 @@ class Model:
 
         from prefixscore._engine.backbone import Backbone
         from prefixscore._engine.engine import Engine
-        from prefixscore._engine.precision import token_drift
+        from prefixscore._engine.precision import measure_drift
         from prefixscore._engine.prepack import prepack
 
         cache_mb = self.options.prefix_cache_mb
-        sample = self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0])
         rounded = self.config.dtype not in (self.dtype, torch.bfloat16)
-        with self._explained(f"cannot run {self.options.model} on {self.device}"):
+        with self._running():
             if self.owns_weights:
                 prepack(module.to(self.device))
             backbone = Backbone(module)
-            self.drift = token_drift(backbone, sample, weights_rounded=rounded)
+            self.drift = measure_drift(backbone, self._sample(), weights_rounded=rounded)
             self.running = Engine(
                 backbone,
                 self.stats,
                 share=self.options.sharing != "off",
+                compile=self.options.compile,
                 may_copy=self.owns_weights,
                 budget=self.options.max_batch_tokens,
                 cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
@@ -276,8 +310,9 @@ class Model:
 
         if names:
             note = f"{self.options.model} has weights that the model does not use: {some(names)}."
-            self.notes.append(note)
-            _log.warning("%s", note)
+            if note not in self.notes:
+                self.notes.append(note)
+                _log.warning("%s", note)
 
     def check_causal(self) -> None:
         """Refuse any other kind of model, without loading weights."""
@@ -286,6 +321,12 @@ class Model:
     def loading(self, part: str) -> AbstractContextManager[None]:
         """Turn whatever a loader raises into one plain message."""
         return self._explained(f"cannot load the {part} of {self.options.model}")
+
+    def _running(self) -> AbstractContextManager[None]:
+        return self._explained(f"cannot run {self.options.model} on {self.device}")
+
+    def _sample(self) -> Tokens:
+        return self.tokenizer.with_bos(self.tokenizer.encode([_ORDINARY_TEXT])[0])
 
     def _explained(self, failure: str) -> AbstractContextManager[None]:
         return explained(failure, lambda: vars(self).get("config"))

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from prefixscore._engine.paths import Compile
 from prefixscore._errors import UsageError
 from prefixscore._options import check_options, option
 
-DType = Literal["auto", "float32", "bfloat16", "float16"]
+DType = Literal["auto", "float32", "half", "bfloat16", "float16"]
 Sharing = Literal["auto", "off"]
 
 GPUS_PER_ACTOR_HELP = (
@@ -23,7 +24,13 @@ class ModelOptions:
     adapter_revision: str | None = option(None, help="The adapter's branch, tag or commit.")
     trust_remote_code: bool = option(False, help="Allow the model's repository to run its code.")
     device: str = option("auto", help="cpu, cuda, cuda:N, or auto for a GPU where there is one.")
-    dtype: DType = option("auto", help="auto is bfloat16 on a GPU and float32 on a CPU.")
+    dtype: DType = option(
+        "auto",
+        help="auto is float32 on a CPU and half on a GPU: float16 if that is safe, else bfloat16.",
+    )
+    compile: Compile = option(
+        "auto", help="Compile the layers. auto does on a GPU, when serving or for a long job."
+    )
     sharing: Sharing = option("auto", help="off computes every candidate's path whole.")
     max_batch_tokens: int | None = option(
         None,
@@ -49,5 +56,5 @@ def check_gpu_share(share: float | None) -> None:
 
 
 def default_dtype(*, on_gpu: bool) -> DType:
-    # Never the checkpoint's own: bfloat16 is several times slower than float32 on most CPUs.
-    return "bfloat16" if on_gpu else "float32"
+    # Never the checkpoint's own: half precision is several times slower than float32 on most CPUs.
+    return "half" if on_gpu else "float32"

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile, tee
 from os.path import commonprefix
 from typing import Literal
@@ -88,7 +89,7 @@ class PairsTask(ChatTask[Pair]):
         values = (
             model.classifier(fans) if model.is_classifier else model.engine.score(fans).totals()
         )
-        return each(_as_row, zip(rows, values.reshape(-1, 2), strict=True))
+        return each(partial(_as_row, model), zip(rows, values.reshape(-1, 2), strict=True))
 
     def cost(self, rows: Sequence[Pair]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])
@@ -177,10 +178,12 @@ def _whole(prompt: object, side: object, name: str) -> list[Message]:
     return [*parse_messages(prompt), *own]
 
 
-def _as_row(scored: tuple[Pair, np.ndarray]) -> Result:
+def _as_row(model: Model, scored: tuple[Pair, np.ndarray]) -> Result:
     pair, (chosen, rejected) = scored
     if not np.isfinite(chosen - rejected):
         raise RowError(f"non-finite score: {NOT_FINITE}")
     tokens = {f"{side}_tokens": n for side, n in zip(_SIDES, pair.reply_tokens, strict=True)}
     scores = {"chosen_score": chosen, "rejected_score": rejected, "margin": chosen - rejected}
-    return {**scores, **tokens, "warnings": pair.warnings}
+    drift = model.drift
+    errors = model.classifier.drift if model.is_classifier else drift.of_totals(pair.reply_tokens)
+    return {**scores, **tokens, "warnings": pair.warnings + drift.close_call(scored[1], errors)}

@@ -23,7 +23,6 @@ async def decide(
     served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: Limits
 ) -> tuple[list[list[Answer]], Stats, list[list[str]]]:
     """Each state's answers, the usage, and each state's warnings. An error begins with its key."""
-    warnings = []
 
     def prepare(scorer: Scorer) -> list[Job]:
         jobs = []
@@ -40,10 +39,10 @@ async def decide(
                 row = {"state": state, "questions": given_questions}
                 request = or_raise(*scorer.prepare(served.decider, [row]))
             jobs.append(Job(served.decider, request, request.fans))
-            warnings.append(request.warnings)
         return jobs
 
-    return *await served.answer(prepare), warnings
+    decisions, usage = await served.answer(prepare)
+    return [made.answers for made in decisions], usage, [made.warnings for made in decisions]
 
 
 @contextmanager

@@ -14,7 +14,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_MAPPING, AutoConfig
 
+from prefixscore._engine.device import without_cudnn_attention
 from prefixscore._engine.paths import Limits
+from prefixscore._engine.widening import InFloat32
 from prefixscore._model import Model
 from prefixscore._model.source import Source
 from prefixscore.tasks._audio.config import read_audio_config
@@ -29,7 +31,8 @@ class AudioModel:
         self._budget = model.options.max_batch_tokens or (1024 if on_cpu else 16384)
         with model.loading("weights"):
             weights = _read_weights(model.source)
-            self._backbone = self._load_backbone(weights, model.dtype).to(self._device)
+            backbone = model.with_headroom(lambda: self._load_backbone(weights, model.dtype))
+            self._backbone = backbone.to(self._device)
             self._embeddings = self._table(weights, "audio_embeddings.weight")
             self._heads = self._table(weights, "audio_heads.weight")
         model.limits = Limits(
@@ -43,11 +46,19 @@ class AudioModel:
         """[samples, codebooks]: the cross-entropy, summed over the labelled cells."""
         sums = np.zeros((len(samples), self.config.codebooks))
         lengths = {i: len(s.audio_mask) for i, s in enumerate(samples) if (s.labels >= 0).any()}
-        with self._lock:
-            for batch in batches_within(lengths, self._budget):
+
+        def compute(chosen: dict[int, int], budget: int) -> None:
+            for batch in batches_within(chosen, budget):
                 states = self._hidden_states([samples[index] for index in batch])
                 for i, hidden in zip(batch, states, strict=True):
                     sums[i] = self._cross_entropy(hidden[: lengths[i]], samples[i].labels)
+
+        with self._lock, without_cudnn_attention():
+            compute(lengths, self._budget)
+            if self._heads.dtype == torch.float16:
+                overflowed = {i: n for i, n in lengths.items() if not np.isfinite(sums[i]).all()}
+                with InFloat32():
+                    compute(overflowed, self._budget // 2)
             self._stats.path_tokens += sum(lengths.values())
             self._stats.computed_tokens += sum(lengths.values())
         return sums

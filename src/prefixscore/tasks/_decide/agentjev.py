@@ -1,6 +1,7 @@
 """An AgentJev checkpoint: a backbone with no output layer and a candidate-set head, in a file."""
 
 import json
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from prefixscore._errors import UsageError
@@ -25,7 +26,8 @@ def hidden_state_engine(model: Model) -> "Engine":
     """The engine over an AgentJev checkpoint's backbone, or else over the causal model."""
     if not model.agentjev_weights:
         return model.engine
-    return model.keep("backbone", lambda: model.start_engine(_load_backbone(model)))
+    load = partial(_load_backbone, model)
+    return model.keep("backbone", lambda: model.start_engine(model.with_headroom(load)))
 
 
 def built_in_head(model: Model) -> HeadFiles | None:

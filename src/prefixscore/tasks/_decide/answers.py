@@ -1,6 +1,6 @@
 """Answering encoded decisions, many in one forest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -46,9 +46,15 @@ class DecideRequest:
         return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.warnings))
 
 
-def decide_requests(
-    model: Model, requests: Sequence[DecideRequest]
-) -> list[list[Answer] | RowError]:
+@dataclass(frozen=True, slots=True)
+class Decision:
+    answers: list[Answer]
+    warnings: list[str]
+    close_calls: list[str]
+    """Those of the warnings that name an answer which float32 may not give."""
+
+
+def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> list[Decision | RowError]:
     """Answer the requests together. One that fails gives its error as a value."""
     found = {}
     for head in dict.fromkeys(request.head for request in requests):
@@ -58,7 +64,7 @@ def decide_requests(
             if head
             else zero_shot_distributions(model, [p for request in alike for p in request.prompts])
         )
-    return [_answers(r, list(islice(found[r.head], len(r.questions)))) for r in requests]
+    return [_decision(model, r, list(islice(found[r.head], len(r.questions)))) for r in requests]
 
 
 def zero_shot_distributions(model: Model, prompts: Sequence[EncodedRow]) -> list[Distribution]:
@@ -93,7 +99,37 @@ def _with_head(
     ]
 
 
-def _answers(request: DecideRequest, distributions: list[Distribution]) -> list[Answer] | RowError:
+def _decision(
+    model: Model, request: DecideRequest, distributions: list[Distribution]
+) -> Decision | RowError:
     if not np.isfinite(np.concatenate(distributions)).all():
         return RowError(f"non-finite score: {NOT_FINITE}")
-    return list(map(Question.answer, request.questions, distributions))
+    answers = list(map(Question.answer, request.questions, distributions))
+    close = list(_close_calls(model, request, distributions)) if model.drift.token else []
+    return Decision(answers, request.warnings + close, close)
+
+
+def _close_calls(
+    model: Model, request: DecideRequest, distributions: list[Distribution]
+) -> Iterator[str]:
+    for question, fan, shares in zip(request.questions, request.fans, distributions, strict=True):
+        errors: np.ndarray | float
+        if head := request.head:
+            errors = _drift_of(model, head) / head.temperatures.get(question.type, 1.0)
+        else:
+            errors = model.drift.of_totals(fan.branches.lengths)
+        with np.errstate(divide="ignore"):
+            scores = np.log(shares)
+        for warning in model.drift.close_call(scores, errors):
+            yield f"{warning} (question {question.id})"
+
+
+def _drift_of(model: Model, files: HeadFiles) -> float:
+    import torch
+
+    def logits(states: np.ndarray) -> np.ndarray:
+        """Of sets of four, less each set's mean, since a softmax ignores what they share."""
+        sets = loaded_head(model, files).infer(torch.from_numpy(states).split(4))
+        return torch.cat([row - row.mean() for row in sets]).numpy()
+
+    return model.keep((files, "drift"), lambda: model.drift.through(logits))

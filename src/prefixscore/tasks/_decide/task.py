@@ -176,11 +176,13 @@ class DecideTask(QuestionsTask[DecideRequest]):
         return each(request, rows)
 
     def run(self, model: Model, rows: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
-        for row, answers in zip(rows, decide_requests(model, rows), strict=True):
-            if isinstance(answers, RowError):
-                yield answers
-            else:
-                yield {"answers": list(map(_as_struct, answers)), "warnings": row.warnings}
+        return each(
+            lambda made: {
+                "answers": list(map(_as_struct, made.answers)),
+                "warnings": made.warnings,
+            },
+            decide_requests(model, rows),
+        )
 
     def cost(self, rows: Sequence[DecideRequest]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])

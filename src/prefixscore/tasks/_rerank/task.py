@@ -107,14 +107,17 @@ class RerankTask(ChatTask[Query]):
         fans, encoder = [fan for row in rows for fan in row.fans], self._cross_encoder(model)
         if not encoder:
             values = model.engine.score(fans).totals().reshape(-1, 2) @ [1, -1]
+            error = model.drift.of_totals(fans[0].branches.lengths.sum())
         elif model.is_classifier:
-            values = model.classifier(fans)
+            values, error = model.classifier(fans), np.array(model.classifier.drift)
         else:
             logits = model.engine.last_logits(fans, encoder.logit_tokens)
             values = logits @ [1, -1][: logits.shape[1]]
+            error = model.drift.of_totals(logits.shape[1])
         each_row = np.split(values, np.cumsum([len(row.fans) for row in rows]))
         activation = encoder.activation if encoder else sigmoid
-        return each(lambda both: _as_row(*both, activation), zip(rows, each_row, strict=False))
+        as_row = partial(_as_row, activation, partial(model.drift.close_call, errors=error))
+        return each(lambda both: as_row(*both), zip(rows, each_row, strict=False))
 
     def cost(self, rows: Sequence[Query]) -> int:
         return joint_cost([fan for row in rows for fan in row.fans])
@@ -190,9 +193,15 @@ def _documents(cell: Any) -> list[str]:
     return [as_text(document, "document") for document in documents]
 
 
-def _as_row(row: Query, values: np.ndarray, activation: Callable[[Any], Any]) -> Result:
+def _as_row(
+    activation: Callable[[np.ndarray], np.ndarray],
+    close_call: Callable[[np.ndarray], tuple[str, ...]],
+    row: Query,
+    values: np.ndarray,
+) -> Result:
     if not np.isfinite(values).all():
         raise RowError(f"non-finite score: {NOT_FINITE}")
     # By the values themselves, since a sigmoid rounds large ones to 1.
     ranking = np.argsort(-values, kind="stable").tolist()
-    return {"relevance": activation(values).tolist(), "ranking": ranking, "warnings": row.warnings}
+    warnings = row.warnings + close_call(values)
+    return {"relevance": activation(values).tolist(), "ranking": ranking, "warnings": warnings}

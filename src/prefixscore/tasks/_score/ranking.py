@@ -67,7 +67,7 @@ def score_type(*, tokens: bool, top: bool, baseline: bool) -> pa.StructType:
 
 def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
     """Score the requests together. Gives each one's row of results."""
-    engine, drift = model.engine, model.drift
+    engine, drift = model.engine, model.drift.token
     baselines = _baselines(model, requests)
     entries = [_entry(*both, drift) for both in zip(requests, baselines, strict=True)]
     found = engine.score(entries, max(request.top_logprobs for request in requests))
@@ -82,12 +82,8 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
     warnings = [request.row.warnings for request in requests]
     for row in np.unique(ranking.row[ranking.starts > 0]):
         warnings[row] += (_STARTS_DIFFER,)
-    dtype = str(model.dtype).removeprefix("torch.")
     for row, gap, doubt in ranking.close_calls(drift):
-        warnings[row] += (
-            f"two best closer than {dtype}'s drift: they are {gap:.2g} apart and the drift is "
-            f"about {doubt:.2g}, so float32 may pick the other",
-        )
+        warnings[row] += (model.drift.warning(gap, doubt),)
     for row in np.flatnonzero(failed):
         warnings[row] = ()
     labels = [

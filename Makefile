@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GPU_FLAGS ?= --device cuda
 
 .PHONY: install demo test lint benchmark gpu
 
@@ -38,4 +37,4 @@ gpu: export PYTHONPATH := $(CURDIR)/src
 gpu: export HF_HUB_OFFLINE := 1
 gpu:
 	$(PYTHON) -m pytest tests/engine/test_fused.py tests/engine/test_gpu.py
-	$(PYTHON) -m benchmarks.speed --random-weights $(GPU_FLAGS)
+	$(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)

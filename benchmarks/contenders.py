@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from prefixscore import Scorer
+from prefixscore._engine.device import without_cudnn_attention
 
 FORK_BATCH = 16
 
@@ -73,10 +74,10 @@ class KVFork:
     """What a careful transformers user writes: run each prompt once, copy its cache, and run the
     candidates in padded batches, sorted by length."""
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+    def __init__(self, model, tokenizer) -> None:
+        self.model, self.tokenizer = model.eval(), tokenizer
 
+    @without_cudnn_attention()  # its plan for each new shape would flatter us
     def __call__(self, table: pa.Table) -> list[float]:
         return [total for row in table.to_pylist() for total in self._score_row(**row)]
 

@@ -1,6 +1,6 @@
 """How many rows a second one actor can prepare and shape, with the model's forward stubbed out.
 
-python -m benchmarks.host [PARQUET...] [--against COMMIT]
+python -m benchmarks.host [PARQUET...] [--against COMMIT] [--forward | --lone] [--compile]
 
 Everything that a GPU's host does is timed: tokenising, the forest, the prefix cache, each pass's
 plan for the fused kernel, and the Arrow columns. Each side runs in a process of its own, in turns.
@@ -33,6 +33,7 @@ from prefixscore._model import quiet_libraries
 
 ROOT = Path(__file__).parent.parent
 GPU_PASS = 16384
+ANSWER = [sys.executable, "-m", "benchmarks.host", "--answer"]
 
 
 def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -> None:
@@ -61,13 +62,15 @@ def lone_rates(scorer: Scorer, rows: list[dict]) -> list[float]:
     return [len(rows) / seconds, (scorer.stats.computed_tokens - before) / seconds]
 
 
-def answer(model: str, *, stubbed: bool) -> None:
+def answer(model: str, *, stubbed: bool, compiled: bool) -> None:
     """For each file that stdin names, print the rows and the computed tokens a second."""
     if stubbed:
         torch.set_num_threads(1)
         stub(scorer := Scorer(model, device="cpu", max_batch_tokens=GPU_PASS))
     else:
-        scorer = Scorer(model)
+        scorer = Scorer(model, **{"compile": "on"} if compiled else {})
+        if scorer.info.fallback:
+            raise SystemExit(scorer.info.fallback)
     for line in sys.stdin:
         table = pq.read_table(line.strip())
         if Path(line.strip()).stem == "lone":
@@ -89,15 +92,31 @@ def source_of(commit: str, folder: Path) -> Path:
     return folder / "src"
 
 
+def compiling_seconds(model: str, cache: Path) -> list[float]:
+    """What compiling adds to the start of a process: with an empty compile cache, and then again."""
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+
+    def start(*flags: str) -> float:
+        started, command = time.perf_counter(), [*ANSWER, "--model", model, "--forward", *flags]
+        subprocess.run(command, input=b"", env=environment, cwd=ROOT, check=True)
+        return time.perf_counter() - started
+
+    eager = min(start(), start())
+    return [start("--compile") - eager for _ in ("cold", "warm")]
+
+
 def compare(sources: dict[str, Path], flags: list[str], files: list[Path], runs: int) -> dict:
     """For each side and file, the medians of `answer`'s two figures."""
-    command = [sys.executable, "-m", "benchmarks.host", "--answer", *flags]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     found = {side: {file: [] for file in files} for side in sources}
     with ExitStack() as stack:
         sides = {
             side: stack.enter_context(
-                subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(source)}, **pipes)
+                subprocess.Popen(
+                    [*ANSWER, *flags, *["--compile"] * (side == "compiled")],
+                    env=os.environ | {"PYTHONPATH": str(source)},
+                    **pipes,
+                )
             )
             for side, source in sources.items()
         }
@@ -121,16 +140,18 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for its tokenizer")
     parser.add_argument("--forward", action="store_true", help="run the model too, on fewer rows")
     parser.add_argument("--lone", action="store_true", help="run it on short calls, one by one")
+    parser.add_argument("--compile", action="store_true", help="also run it with compiled layers")
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     quiet_libraries()
     if arguments.answer:
-        return answer(arguments.model, stubbed=not arguments.forward)
+        return answer(arguments.model, stubbed=not arguments.forward, compiled=arguments.compile)
 
     with tempfile.TemporaryDirectory() as name:
         folder, files = Path(name), []
         tables = workloads.tables(arguments.files, 1000)
+        arguments.forward |= arguments.compile
         if arguments.lone:
             prompts = [f"{number}. The capital of Italy is" for number in range(10, 42)]
             rows = {"prompt": prompts, "candidates": [[" Rome", " Paris"]] * len(prompts)}
@@ -140,6 +161,11 @@ def main() -> None:
             files.append(folder / f"{shape}.parquet")
             pq.write_table(table.slice(0, few) if arguments.forward else table, files[-1])
         sources = {"now": ROOT / "src"}
+        if arguments.compile:
+            sources["compiled"] = ROOT / "src"
+            if arguments.lone:
+                cold, warm = compiling_seconds(arguments.model, folder / "cache")
+                print(f"Compiling takes {cold:.0f} s, and {warm:.0f} s from the compile cache.\n")
         if arguments.against:
             sources[arguments.against] = source_of(arguments.against, folder / "before")
         if arguments.forward:
@@ -155,9 +181,10 @@ def main() -> None:
     print("|---|" + "--:|" * len(files))
     for side, figures in found.items():
         line(f"rows/s, {side}", (f"{rows:,.{2 if rows < 100 else 0}f}" for rows, _ in figures))
-    if arguments.against:
-        pairs = zip(*found.values(), strict=True)
-        line("times as many", (f"{now[0] / before[0]:.2f}" for now, before in pairs))
+    for ours, theirs in (("compiled", "now"), ("now", arguments.against)):
+        if ours in found and theirs in found:
+            pairs = zip(found[ours], found[theirs], strict=True)
+            line(f"{ours} over {theirs}", (f"{one[0] / other[0]:.2f}" for one, other in pairs))
     line("computed tokens/s, now", (f"{tokens:,.0f}" for _, tokens in found["now"]))
 
 

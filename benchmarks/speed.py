@@ -15,12 +15,14 @@ from statistics import median
 import numpy as np
 import pyarrow as pa
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from benchmarks import workloads
 from benchmarks.contenders import CTranslate2, KVFork, forget, with_lm_eval, with_prefixscore
 from benchmarks.efficiency import forest_of, matrix_rate, necessary_flops
 from prefixscore import Scorer
+from prefixscore._engine.device import without_cudnn_attention
 
 OURS, HARNESS, FORK, LM_EVAL = "prefixscore", "prefixscore in lm-eval", "KV fork", "lm-eval"
 CT2 = "CTranslate2"
@@ -33,7 +35,8 @@ class Field:
         self.scorer = Scorer(name, device=device, sharing=sharing)
         info = self.scorer.info
         self.device, self.dtype = torch.device(info.device), getattr(torch, info.dtype)
-        self.fork = KVFork(name, self.device, self.dtype)
+        module = AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype).to(self.device)
+        self.fork = KVFork(module, AutoTokenizer.from_pretrained(name))
         self.ct2: CTranslate2 | None = None
         self.batch_sizes, self.hf, self.harness = batch_sizes, None, None
         if batch_sizes and importlib.util.find_spec("lm_eval"):
@@ -72,6 +75,7 @@ class Field:
                 )
         return np.array(same)
 
+    @without_cudnn_attention()
     def _hf(self, batch_size: int, table: pa.Table) -> list[float]:
         self.hf.batch_size_per_gpu = batch_size
         return with_lm_eval(self.hf, table)
@@ -162,7 +166,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="default: generated rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--random-weights", action="store_true", help="of Qwen3-0.6B's shape")
     parser.add_argument("--hybrid", action="store_true", help="random weights, like Qwen3.5's")
     parser.add_argument("--sharing", default="auto")
     parser.add_argument("--device", default="auto")
@@ -186,11 +189,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         model = arguments.model
-        if arguments.random_weights:
-            rows = [row for table in tables.values() for row in table.to_pylist()]
-            texts = [text for row in rows for text in (row["prompt"], *row["candidates"])]
-            model = workloads.save_random_model(Path(folder), workloads.QWEN3_06B, texts)
-        elif arguments.hybrid:
+        if arguments.hybrid:
             model = workloads.save_with_tokenizer(Path(folder), model, workloads.HYBRID_130M)
         field = Field(model, arguments.device, arguments.lm_eval_batch_sizes, arguments.sharing)
         if arguments.ctranslate2:

@@ -72,6 +72,13 @@ QWEN3_06B = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
+QWEN3_8B = QWEN3_06B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
 HYBRID_130M = {  # Qwen3.5-0.8B at half its width: three linear-attention layers in every four
     "model_type": "qwen3_5_text",
     "hidden_size": 512,
@@ -97,15 +104,19 @@ TINY = {
 def save_random_model(folder: Path, shape: dict, texts: list[str]) -> str:
     """A Qwen3 with random weights, and a tokenizer trained on `texts`. Nothing is downloaded."""
     import torch
-    from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
+    from transformers import Qwen3Config, Qwen3ForCausalLM
 
     torch.manual_seed(0)
     Qwen3ForCausalLM(Qwen3Config(**shape)).save_pretrained(folder)
-    size = min(shape["vocab_size"], 32768)
-    Qwen2Tokenizer().train_new_from_iterator(texts, size, show_progress=False).save_pretrained(
-        folder
-    )
+    trained_tokenizer(texts, shape["vocab_size"]).save_pretrained(folder)
     return str(folder)
+
+
+def trained_tokenizer(texts: list[str], most_tokens: int):
+    from transformers import Qwen2Tokenizer
+
+    size = min(most_tokens, 32768)
+    return Qwen2Tokenizer().train_new_from_iterator(texts, size, show_progress=False)
 
 
 def save_with_tokenizer(folder: Path, tokenizer: str, shape: dict = TINY) -> str:

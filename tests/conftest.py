@@ -52,6 +52,20 @@ def scorer(tiny_model):
 
 
 @pytest.fixture(scope="session")
+def smollm():
+    from prefixscore import Scorer
+
+    return Scorer("HuggingFaceTB/SmolLM2-135M", prefix_cache_mb=16)
+
+
+@pytest.fixture(scope="session")
+def smollm_instruct():
+    from prefixscore import Scorer
+
+    return Scorer("HuggingFaceTB/SmolLM2-135M-Instruct", prefix_cache_mb=16)
+
+
+@pytest.fixture(scope="session")
 def shared_ray():
     """The suite's one Ray instance. A command that runs in this process joins it."""
     with connected():

@@ -30,11 +30,10 @@ def test_results_do_not_depend_on_the_batch_or_on_order(scorer, rows):
 def test_top_k_keeps_the_best_of_a_full_run(scorer, prompt, candidates, k):
     full, top = scorer.score(prompt, candidates), scorer.score(prompt, candidates, top_k=k)
     kept = sorted(range(len(full)), key=lambda index: -full[index].probability)[:k]
-    share = sum(full[index].probability for index in kept)
     assert top.best == full.best
     for index, (ours, theirs) in enumerate(zip(top, full, strict=True)):
-        expected = (theirs.log_prob, theirs.probability / share) if index in kept else (None, None)
-        assert (ours.log_prob, ours.probability) == tuple(map(near, expected))
+        expected = theirs.log_prob if index in kept else None
+        assert (ours.log_prob, ours.probability) == (near(expected), None)
         assert ours.num_tokens == theirs.num_tokens
 
 
@@ -42,7 +41,7 @@ def test_top_k_keeps_the_best_of_a_full_run(scorer, prompt, candidates, k):
 def test_normalize_changes_only_the_ranking(scorer, normalize):
     candidates = [" no", " the customer would like a refund"]
     plain, scores = (scorer.score("Say", candidates, normalize=n) for n in (None, normalize))
-    sizes = [s.num_tokens for s in plain] if normalize == "token" else map(len, candidates)
+    sizes = [s.num_tokens for s in plain] if normalize == "token" else [2, 32]
     ranks = torch.tensor([s.log_prob / size for s, size in zip(plain, sizes, strict=True)])
     assert [s.probability for s in scores] == near(ranks.softmax(0).tolist())
     assert [s.log_prob for s in scores] == near([s.log_prob for s in plain])
@@ -66,6 +65,13 @@ def test_truncation_is_asked_for_cuts_once_and_keeps_bos(scorer):
     assert cut.warnings == ["truncated: 92 tokens were cut from the start of the prompt"]
     with pytest.raises(RowError, match="would not be enough"):
         scorer.score([5], [[7] * 512], truncate="left")
+
+
+def test_a_candidate_that_is_too_long_is_named(scorer):
+    with pytest.raises(RowError, match=r"context is 512 \(candidate 2\)$"):
+        scorer.score([5], [[], [6], [7] * 512])
+    with pytest.raises(RowError, match="too long: candidate 1 has"):
+        scorer.score("a", ["b", "~" * 200_000])
 
 
 def test_a_token_across_the_join_gives_a_warning(scorer):

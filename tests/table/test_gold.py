@@ -3,13 +3,21 @@
 import json
 import re
 
-import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scipy.stats import binomtest
 
+from prefixscore import Scorer, UsageError
 from prefixscore._table.gold import interval, readings
+from prefixscore.tasks import DecideTask, ScoreTask
+from prefixscore.tasks._decide.fitting.encode import EncodeTask
+from prefixscore.tasks._decide.fitting.labelling import settle_gold
 from tests.support import CASES
+
+TOPICS = ["World", "Sports", "Business", "Science"]
+TOPIC = {"id": "topic", "question": "Topic?", "options": TOPICS}
+ASKED = ["--state-column", "text", "--questions-file", CASES / "faults/topics.json"]
 
 
 @pytest.mark.parametrize(
@@ -28,6 +36,11 @@ from tests.support import CASES
         ([0, 1], ["a", "b", "c"], {}),
         (-1, ["a", "b"], {}),
         (None, ["None", ""], {}),
+        (0, [" Yes.", " No."], {"text": [1], "index": [0]}),
+        (True, ["1", "0"], {"text": [0]}),
+        ("positive", [" Negative", " Positive"], {"text": [1]}),
+        (2, ["a", "b", "", ""], {"one-based": [1]}),
+        ("C", ["x", "y", "x"], {"letter": [0, 2]}),
     ],
 )
 def test_readings(gold, candidates, expected):
@@ -74,44 +87,158 @@ def test_cases(name, flags, golds, read_as, score, tmp_path):
     assert re.search(rf"\({right} of {len(golds)};.* as {read_as}\n", run.out), run.out
 
 
-def test_a_doubt_between_text_and_index_gives_both_and_no_gold_is_said(score, scorer, tmp_path):
-    best = scorer.score("Stars:", ["1", "0"]).best
-    frame = pd.DataFrame(
-        {"prompt": ["Stars:"], "candidates": [["1", "0"]], "Label": [best], "x": ["?"]}
-    )
-    frame.to_parquet(source := tmp_path / "in.parquet")
-    assert score(source).status == 0
-    both = score(source, "--gold-column", "label").out
-    assert re.search(r"Accuracy +0.0% .* as text\nOr +100.0% .* as index.*--gold-format", both)
-    chosen = score(source, "--gold-column", "label", "--gold-format", "index").out
-    assert "100.0%" in chosen and "\nOr" not in chosen
-    assert re.search("Accuracy +no row was judged", score(source, "--gold-column", "x").out)
-    assert "no column 'x.y[0]z'" in score(source, "--gold-column", "x.y[0]z").err
+def metrics(folder):
+    return json.loads((folder / "_summary.json").read_text())["metrics"]
+
+
+def test_ambiguous_gold_is_scored_and_judged_only_once_a_flag_settles_it(score, tmp_path):
+    flags = ["--template", "{left} = {right}?", "--candidate", " yes", "--candidate", " no"]
+    job, out = [CASES / "faults/zero_one_gold.csv", *flags, "--gold-column=gold"], tmp_path / "out"
+    run = score(*job)
+    assert run.status == 0 and metrics(out) == {} and "%" not in run.out
+    assert re.search("not known: .* as text and as index.*--gold-format.*--gold-labels", run.out)
+
+    best = pq.read_table(out)["best"].to_pylist()
+    right = sum(pick == gold for pick, gold in zip(best, [0, 1, 1], strict=True))
+    for flag, expected in [
+        ("--gold-labels=1,0", right),
+        ("--gold-format=index", 3 - right),
+        ("--gold-format=text", right),
+    ]:
+        assert re.search(
+            rf"3 of these in an earlier run.*\({expected} of 3;", score(*job, flag).out, re.S
+        )
+        assert metrics(out)["accuracy"] == pytest.approx(expected / 3)
+    assert "no row was judged" in score(*job, "--gold-format=letter").out
+    assert "no column 'x.y[0]z'" in score(*job, "--gold-column", "x.y[0]z").err
+
+
+def judged(task, rows):
+    """The metrics of rows that hold their results already."""
+    return task.metrics(task.tally(pa.Table.from_pylist(rows)))
 
 
 @pytest.mark.parametrize(
-    ("levels", "shift", "read_as"),
-    [(list("abcde"), 1, "one-based"), (list("abcde"), 0, "index"), ([1, 2, 3, 4, 5], 1, "text")],
+    ("candidates", "golds", "picks", "options", "accuracy"),
+    [
+        (TOPICS, [1, 2], [0, 1], {}, None),
+        (TOPICS, [1, 2], [0, 1], {"gold_format": "one-based"}, 1),
+        (TOPICS, [1, 2], [3, 3], {}, None),  # the readings differ, though both give 0%
+        (TOPICS, [1, 4], [0, 3], {}, 1),
+        (TOPICS, ["A", 0], [0, 0], {}, None),
+        (["no", "yes"], [0, 1], [0, 1], {}, 1),
+        (["A", "B"], ["A", "B"], [0, 0], {}, 0.5),
+        (["bad", "good"], [-1, 1], [0, 1], {"gold_labels": [-1, 1]}, 1),
+        (["yes", "sure", "no"], [True, False], [1, 2], {"gold_labels": "1,1,0"}, 1),
+        (["x", "y"], ["a,b", "c"], [0, 1], {"gold_labels": '"a,b",c'}, 1),
+    ],
 )
-def test_levels_gold_in_decide_and_fit(levels, shift, read_as, cli, tiny_model, tmp_path):
-    question = {"type": "score", "question": "How good?", "levels": levels}
+def test_score_and_decide_read_gold_alike(candidates, golds, picks, options, accuracy):
     rows = [
-        {"state": f"Review {n}", "questions": [question | {"gold": n % 5 + shift}]}
-        for n in range(20)
+        {"gold": str(gold), "best": pick, "answers": [picking(pick, len(candidates))]}
+        for gold, pick in zip(golds, picks, strict=True)
     ]
-    (source := tmp_path / "in.json").write_text(json.dumps(rows))
-    run = cli("decide", source, tmp_path / "out", "--model", tiny_model, "--no-ray")
-    answers = pq.read_table(tmp_path / "out")["answers"].to_pylist()
-    right = sum(answer["level"] == n % 5 for n, [answer] in enumerate(answers))
-    assert f"reading levels as {read_as}\n" in run.out and f"({right} of 20;" in run.out
+    questions = [TOPIC | {"options": candidates}]
+    for task in (
+        ScoreTask(candidates=candidates, gold_column="gold", **options),
+        DecideTask(questions=questions, gold_column="gold", **options),
+    ):
+        assert judged(task, rows).get("accuracy") == accuracy
 
-    from prefixscore.tasks._decide.fitting.encode import EncodeTask
-    from prefixscore.tasks._decide.fitting.examples import read_examples
 
-    run = cli("fit", source, tmp_path / "head", "--model", tiny_model, "--no-ray")
-    examples, _ = read_examples([pq.read_table(tmp_path / "head/vectors")], EncodeTask())
-    assert f"gold is read as {read_as}\n" in run.out
-    assert [int(example.gold.argmax()) for example in examples] == [n % 5 for n in range(20)]
+def picking(pick, keys):
+    keys = range(keys) if isinstance(keys, int) else keys
+    shares = [{"key": str(k), "probability": float(n == pick)} for n, k in enumerate(keys)]
+    return {"distribution": shares}
+
+
+@pytest.mark.parametrize("flags", [{}, {"gold_format": "one-based"}, {"gold_labels": "1,2,3,4"}])
+def test_each_question_has_its_own_format(flags):
+    keys = ["2", "3", "1"]
+    questions = [
+        TOPIC,
+        {"id": "size", "type": "score", "question": "Size?", "levels": ["S", "M", "L"]},
+        {"id": "late", "type": "boolean", "question": "Late?"},
+        {"id": "team", "question": "Team?", "options": {"x": "sales", "a": "legal"}},
+    ]
+    golds = [(4, "S", 1, "a"), (1, "L", 0, "a")]
+    picks = [(3, 0, 0, 1), (0, 2, 1, 1)]
+    rows = [
+        {
+            "gold": dict(zip(["topic", "size", "late", "team"], gold, strict=True)),
+            "answers": list(map(picking, pick, [4, 3, ["true", "false"], "xa"])),
+        }
+        for gold, pick in zip(golds, picks, strict=True)
+    ]
+    found = judged(DecideTask(questions=questions, gold_column="gold", **flags), rows)
+    assert (found["accuracy"], found["judged"]) == (1, 8)
+
+    keyed = DecideTask(
+        questions=[TOPIC | {"options": dict(zip(keys, "xyz", strict=True))}], gold_column="gold"
+    )
+    assert judged(keyed, [{"gold": 2, "answers": [picking(0, keys)]}])["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "complaint"),
+    [
+        (ScoreTask, {"candidates": TOPICS}, "has 2 values, but there are 4 candidates"),
+        (DecideTask, {"questions": [TOPIC]}, "no question has that many"),
+        (ScoreTask, {"gold_format": "index"}, "not both"),
+        (ScoreTask, {"gold_column": None}, "needs --gold-column"),
+        (ScoreTask, {"gold_labels": "1 0"}, "with commas between"),
+    ],
+)
+def test_labels_that_cannot_apply_are_refused(kind, options, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        kind(**{"gold_column": "gold", "gold_labels": "1,0"} | options)
+
+
+@pytest.mark.parametrize("flags", [[], ["--gold-format=one-based"]])
+def test_decide_reads_the_options_gold_from_one(flags, cli, tiny_model, tmp_path):
+    source, out = CASES / "faults/one_based_topics.csv", tmp_path / "out"
+    run = cli(
+        "decide",
+        source,
+        out,
+        "--model",
+        tiny_model,
+        "--no-ray",
+        *ASKED,
+        "--gold-column=gold",
+        *flags,
+    )
+    picks = [answer["description"] for [answer] in pq.read_table(out)["answers"].to_pylist()]
+    right = sum(map(str.__eq__, picks, ["Sports", "Business", "World", "Science"]))
+    assert "reading their gold as one-based" in run.out and f"({right} of 4;" in run.out
+
+
+def test_fit_refuses_ambiguous_gold_before_it_encodes(cli, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 1)
+    source, head = tmp_path / "in.csv", tmp_path / "head"
+    source.write_text("text,gold\n" + "".join(f"News {n},1\n" for n in range(12)))
+    job = ["fit", source, head, "--model", tiny_model, "--no-ray", *ASKED, "--gold-column=gold"]
+    run = cli(*job)
+    assert run.status == 2 and "--gold-labels" in run.err and not head.exists()
+    run = cli(*job, "--gold-format=letter")
+    assert run.status == 2 and "nothing to fit on" in run.err and not head.exists()
+
+    for name, meant in (("one-based", "World"), ("index", "Sports")):
+        assert f"read as {name}\n" in cli(*job, f"--gold-format={name}").out
+        questions = json.loads(ASKED[-1].read_text())
+        [answer] = Scorer(tiny_model, head=head).decide("News 3", questions)
+        assert answer["description"] == meant
+
+
+@pytest.mark.parametrize(
+    ("levels", "shift"), [(list("abcde"), 1), (list("abcde"), 0), ([1, 2, 3, 4, 5], 1)]
+)
+def test_levels_are_labelled_by_the_format_that_fits(levels, shift):
+    question = {"type": "score", "question": "How good?", "levels": levels}
+    rows = [{"questions": [question | {"gold": n + shift}]} for n in range(5)]
+    task = settle_gold([pa.Table.from_pylist(rows)], EncodeTask()).task
+    golds = [task.gold_of(*task.labelled_questions(row)) for row in rows]
+    assert [gold.index(1) for gold in golds] == list(range(5))
 
 
 def test_a_scale_of_eleven_numbers(scorer):

@@ -10,24 +10,25 @@ import pyarrow as pa
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder
 from prefixscore._errors import RunError
-from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.fit import fitted_files
+from prefixscore.tasks._decide.fitting.labelling import Labelling
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
 
 _BACKBONE = ("model", "revision", "adapter", "adapter_revision", "dtype")
 
 
 def fit_head(
-    vectors: OutputFolder, folder: OutputFolder, task: EncodeTask, *, refit: bool
+    vectors: OutputFolder, folder: OutputFolder, labelling: Labelling, *, refit: bool
 ) -> dict[str, Any]:
     """Fit a head and save it, unless `folder` has the head of these vectors. Gives `head.json`."""
     manifest = vectors.read_manifest()
     if manifest is None:
         raise RunError(f"the vectors in {vectors.location} are gone")
+    origin = {"job": manifest.job_id, "gold": labelling.note}
     with folder.locked():
-        if refit or not _holds_head_of(folder, manifest, task):
+        if refit or not _holds_head_of(folder, origin):
             backbone = {name: getattr(manifest, name) for name in _BACKBONE}
-            files = fitted_files(_parts(vectors, manifest), task, backbone, manifest.job_id)
+            files = fitted_files(_parts(vectors, manifest), labelling.task, backbone, origin)
             folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
             for name, content in files.items():
                 folder.write(name, content)
@@ -38,11 +39,10 @@ def _description(folder: OutputFolder) -> Any:
     return json.loads(Path(folder.location.path, DESCRIPTION).read_bytes())
 
 
-def _holds_head_of(folder: OutputFolder, manifest: Manifest, task: EncodeTask) -> bool:
+def _holds_head_of(folder: OutputFolder, origin: dict[str, str]) -> bool:
     try:
         report = _description(folder)["report"]
-        fitted = report["job"], report.get("gold_format", "auto")
-        return WEIGHTS in folder.names() and fitted == (manifest.job_id, task.gold_format)
+        return WEIGHTS in folder.names() and all(report[key] == origin[key] for key in origin)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 

@@ -14,6 +14,7 @@ from prefixscore._inputs.scan import RowReader, scan_inputs
 from prefixscore._model import Model
 from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
+from prefixscore._text.escapes import quoted
 from prefixscore._text.spelling import Speller
 from prefixscore.tasks._audio.sample import AudioSample
 
@@ -65,4 +66,5 @@ def _marked(token: str) -> str:
 
 def _quoted(pieces: list[str]) -> str:
     text, half = "".join(pieces), _CHARACTERS // 2
-    return repr(text) if len(text) <= _CHARACTERS else f"{text[:half]!r} ... {text[-half:]!r}"
+    ends = [text] if len(text) <= _CHARACTERS else [text[:half], text[-half:]]
+    return " ... ".join(map(quoted, ends))

@@ -12,6 +12,8 @@ import typer
 from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._options import flag
+from prefixscore._table.gold import parse_labels
+from prefixscore._text.escapes import read_typed
 from prefixscore._text.messages import parse_nested
 
 
@@ -34,7 +36,33 @@ def _chat_options(pairs: list[str]) -> dict[str, Any]:
 _WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
     "chat_options": ("--chat-option", list[str] | None, "KEY=JSON", _chat_options),
     "chat_template": ("--chat-template", str | None, "FILE", lambda path: read_text(path, None)),
+    "gold_labels": ("--gold-labels", str | None, "A,B,...", parse_labels),
 }
+# A newline is hard to type in a shell, so these options take `\n` and `\t`.
+_WITH_ESCAPES = ("template", "baseline", "candidate", "candidate_prefix", "candidate_suffix")
+_TEMPLATE_FILE = inspect.Parameter(
+    "template_file",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=None,
+    annotation=Annotated[
+        str | None, typer.Option(metavar="FILE", help="The template, exactly as this file has it.")
+    ],
+)
+
+
+def _as_python_takes(given: dict[str, Any], encoding: str | None) -> dict[str, Any]:
+    for key, (_, _, _, parse) in _WRITTEN_OTHERWISE.items():
+        if given.get(key) is not None:
+            given[key] = parse(given[key])
+    for key in _WITH_ESCAPES:
+        read = functools.partial(read_typed, flag(key))
+        if typed := given.get(key):
+            given[key] = read(typed) if isinstance(typed, str) else list(map(read, typed))
+    if (path := given.pop(_TEMPLATE_FILE.name, None)) is not None:
+        if given["template"] is not None:
+            raise UsageError("give either --template or --template-file, not both")
+        given["template"] = read_text(path, encoding)
+    return given
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -51,12 +79,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def call(**values: Any) -> None:
-        built = {}
+        built, encoding = {}, values.get("encoding")
         for name, group in groups.items():
-            given = {p.name: values.pop(p.name) for p in flags[name]}
-            for key, (_, _, _, parse) in _WRITTEN_OTHERWISE.items():
-                if given.get(key):
-                    given[key] = parse(given[key])
+            given = _as_python_takes({p.name: values.pop(p.name) for p in flags[name]}, encoding)
             if name in lists:
                 first = flags[name][0].name
                 built[name] = [group(**given | {first: value}) for value in given[first]]
@@ -90,3 +115,5 @@ def _flags(group: Any, *, repeated: bool) -> Iterator[inspect.Parameter]:
                 default=inspect.Parameter.empty if field.default is MISSING else field.default,
                 annotation=Annotated[kind, declared],
             )
+            if field.name == "template":
+                yield _TEMPLATE_FILE

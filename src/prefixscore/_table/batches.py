@@ -15,6 +15,7 @@ from prefixscore._table.column_names import find_column
 from prefixscore._table.rows import BYTES, JSON_TEXT
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Task
+from prefixscore._text.template import is_media
 
 Run = Callable[[pa.Table], pa.Table]
 """Gives a table with more columns after its own."""
@@ -117,6 +118,8 @@ def _as_json(cell: Any, from_arrow: bool) -> str:
 def _without_json_type(value: object) -> object:
     if isinstance(value, bytes | bytearray):
         return {BYTES: value.decode("latin-1")}
+    if is_media(value):  # a PIL image, whose text is only its address
+        return {BYTES: ""}
     pandas = sys.modules.get("pandas")
     return None if pandas and (value is pandas.NA or value is pandas.NaT) else str(value)
 

@@ -1,41 +1,77 @@
-"""Which candidate a gold value names. One format is chosen for a whole input, from its tallies."""
+"""Which candidates a gold value names, under each format."""
 
+import csv
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal, get_args
 
-from prefixscore._errors import RowError
+from prefixscore._errors import RowError, UsageError
 from prefixscore._text.messages import parse_nested
 
 GoldFormat = Literal["auto", "text", "index", "one-based", "letter", "flags"]
-FORMATS: tuple[str, ...] = get_args(GoldFormat)[1:]  # of those that fit equally, the first wins
-GOLD_FORMAT_HELP = "How gold names a candidate. auto takes the one format that fits the most rows."
+FORMATS: tuple[str, ...] = get_args(GoldFormat)[1:]
+LABELS, KEYS = "labels", "keys"
+"""Two more formats: the values of --gold-labels, and the keys that a question gives its options."""
 
 _NUMBER = re.compile(r"[-+]?\d{1,18}(\.\d*)?")
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
-_TRUTHS = {"true": ("true", "yes"), "false": ("false", "no")}
+_TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _Z = 1.959963984540054  # of a 95% interval
 
 
-def readings(gold: object, candidates: Sequence[object]) -> dict[str, list[int]]:
+def readings(
+    gold: object, candidates: Sequence[object], labels: Sequence[str] | None = None
+) -> dict[str, list[int]]:
     """For each format that fits, the indexes of the right candidates.
 
     The value is read from its text, so that CSV and Parquet cannot disagree.
     """
     text, count = "" if gold is None else str(gold).strip(), len(candidates)
-    found = {"text": _named(text, [str(candidate).strip() for candidate in candidates])}
+    found = {"text": named(text, candidates)}
     number = _number(text)
-    if text.lower() in _TRUTHS and not found["text"]:
-        found["index"] = [int(text.lower() == "true")]
+    if text.lower() in ("true", "false") and not found["text"]:
+        found["index"] = [_TRUTHS[text.lower()]] * (count == 2)
     elif number is not None and number.is_integer():
         found |= {"index": [int(number)], "one-based": [int(number) - 1]}
     elif letter := _LETTER.fullmatch(text):
         found["letter"] = [ord(letter[1].upper()) - ord("A")]
     elif text.startswith(("[", "(")):
         found["flags"] = _flagged(text, count)
-    return {name: right for name, right in found.items() if right and 0 <= right[0] < count}
+    if labels:
+        found[LABELS] = named(text, labels)
+    offered = {
+        name: [candidates[i] for i in right if 0 <= i < count and candidates[i] not in ("", [])]
+        for name, right in found.items()
+    }
+    return {
+        name: [index for index, own in enumerate(candidates) if own in right]  # and their twins
+        for name, right in offered.items()
+        if right
+    }
+
+
+def named(gold: object, names: Iterable[object]) -> list[int]:
+    """The places of the names that are spelt as `gold` is or, failing that, mean the same."""
+    if not (text := "" if gold is None else str(gold).strip()):
+        return []
+    texts = [str(name).strip() for name in names]
+    if text in texts:
+        return [index for index, own in enumerate(texts) if own == text]
+    meaning = _meaning(text)
+    return [index for index, own in enumerate(texts) if _meaning(own) == meaning]
+
+
+def parse_labels(labels: str | Iterable[object]) -> list[str]:
+    """As text, they are one line of CSV."""
+    if isinstance(labels, str):
+        labels = [label for line in csv.reader(labels.splitlines()) for label in line]
+    parsed = [str(label).strip() for label in labels]
+    if len(parsed) < 2:
+        raise UsageError("--gold-labels takes a value for each candidate, with commas between")
+    return parsed
 
 
 def parse_numbers(text: str) -> Any:
@@ -76,14 +112,11 @@ def accuracy_text(right: int, judged: int) -> str:
     return f"{right / judged:.1%} ({right:,} of {judged:,}; 95% interval {low:.1%} to {high:.1%})"
 
 
-def _named(text: str, candidates: list[str]) -> list[int]:
-    if not text or text in candidates:
-        return [index for index, own in enumerate(candidates) if text and own == text]
-    if words := _TRUTHS.get(text.lower()):
-        return [index for index, own in enumerate(candidates) if own.lower() in words]
-    if (number := _number(text)) is None:
-        return []
-    return [index for index, own in enumerate(candidates) if _number(own) == number]
+@lru_cache(4096)
+def _meaning(text: str) -> float | str:
+    """The same for `1`, `1.0`, `True` and `Yes.`, and for texts that differ only in case."""
+    folded, number = text.casefold(), _number(text)
+    return _TRUTHS.get(folded.rstrip(".!"), folded) if number is None else number
 
 
 def _number(text: str) -> float | None:

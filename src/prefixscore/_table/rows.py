@@ -21,7 +21,8 @@ READ_ERROR = "__prefixscore_read_error__"
 """A column in which a reader says why it could not read a row."""
 
 _ROWS_AT_ONCE = 256
-_ITEM = re.compile(r"""(?:('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(-?\d+(?:\.\d+)?))(?:\s*,|\s|$)""")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ITEM = re.compile(rf"(?:({_QUOTED}|None)|(-?\d+(?:\.\d+)?)|nan)(?:\s*,|\s|$)")
 
 
 def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
@@ -64,13 +65,13 @@ def parse_list(text: str, what: str = "candidates") -> list[Any]:
     return value
 
 
-def _parse_printed_list(text: str) -> list[str] | None:
+def _parse_printed_list(text: str) -> list[str | None] | None:
     # Item by item, since evaluating NumPy's ['a' 'b'] would join the two strings.
     inside = text[1:-1]
     if text[:1] + text[-1:] not in ("[]", "()") or _ITEM.sub("", inside).strip():
         return None
     try:
-        return [number or ast.literal_eval(quoted) for quoted, number in _ITEM.findall(inside)]
+        return [number or ast.literal_eval(own or "None") for own, number in _ITEM.findall(inside)]
     except (SyntaxError, ValueError):
         return None
 

@@ -143,7 +143,8 @@ def bound(
     """Deal with a huge text before it is tokenised."""
     if isinstance(row, EncodedRow):
         return row
-    tokenizer.refuse_huge(max(row.candidates, key=len), context, "a candidate")
+    longest = max(row.candidates, key=len)
+    tokenizer.refuse_huge(longest, context, f"candidate {row.candidates.index(longest)}")
     if not cut:
         tokenizer.refuse_huge(row.prompt, context, "the prompt")
     elif found := tokenizer.excess(row.prompt, context, at_end=True):
@@ -160,10 +161,12 @@ def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: boo
         sizes = f"too long: {longest} tokens, but the model's context is {context}"
         excess = longest - context
         kept = common_prefix(stem, tokenizer.opening) or int(stem[0] == tokenizer.opener)
+        candidate = np.flatnonzero(row.starts != NO_START)[row.fan.branches.lengths.argmax()]
+        culprit = f" (candidate {candidate})"
         if not cut:
-            raise RowError(sizes)
+            raise RowError(sizes + culprit * (len(stem) < context and len(row.starts) > 1))
         if excess > len(stem) - max(kept, 1):
-            raise RowError(f"{sizes}, and cutting the prompt would not be enough")
+            raise RowError(f"{sizes}, and cutting the prompt would not be enough{culprit}")
         fan = Fan(np.concatenate([stem[:kept], stem[kept + excess :]]), row.fan.branches)
         earlier = f"{row.dropped} characters and " if row.dropped else ""
         warning = f"truncated: {earlier}{excess} tokens were cut from the start of the prompt"

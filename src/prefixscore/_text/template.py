@@ -7,18 +7,23 @@ from collections.abc import Mapping
 from prefixscore._errors import RowError, UsageError
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
+# A data: URL, or bytes as Python prints them into a CSV cell, alone or as `datasets` holds them.
+_WRITTEN_BYTES = re.compile(
+    r"data:[\w.+/-]*(;[\w=.-]+)*;base64,[\w+/=\s-]*\Z"
+    r"""|(\[?\{'bytes': )?b['"].{0,16}\\x[0-9a-f]{2}"""
+)
 
 
 class Template:
-    """Text with `{column}` fields. `{{` and `}}` are braces; `\\n` and `\\t` are expanded."""
+    """Text with `{column}` fields, in which `{{` and `}}` are braces."""
 
     def __init__(self, text: str, *, may_be_fixed: bool = False) -> None:
-        self._text = expand_escapes(text)
+        self._text = text
         pieces = list(_PIECE.finditer(self._text))
         if any(len(piece[0]) == 1 for piece in pieces):
             raise UsageError("the template has a lone brace; write {{ or }} for a brace itself")
         self.columns = list(dict.fromkeys(piece[1] for piece in pieces if piece[1]))
-        if not (self.columns or may_be_fixed):
+        if text and not (self.columns or may_be_fixed):
             raise UsageError("the template names no column; write one in braces, such as {text}")
 
     def render(self, row: Mapping[str, object]) -> str:
@@ -27,16 +32,30 @@ class Template:
         )
 
 
-def expand_escapes(text: str) -> str:
-    return text.replace("\\n", "\n").replace("\\t", "\t")
+def is_media(value: object) -> bool:
+    """Whether a cell holds an image, a sound or other bytes, at any depth."""
+    waiting, seen = [value], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, str):
+            if _WRITTEN_BYTES.match(value):
+                return True
+        elif isinstance(value, bytes | bytearray) or hasattr(value, "getpixel"):
+            return True
+        elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
+                return True
+            waiting += value.values() if isinstance(value, Mapping) else value
+    return False
 
 
 def _text(row: Mapping[str, object], column: str) -> str:
     value = row.get(column)
     if value is None:
         raise RowError(f"null field: the template needs {column!r}")
-    if isinstance(value, bytes):
-        raise RowError(f"bad field: {column!r} holds bytes, not text")
+    if is_media(value):
+        raise RowError(f"bad field: {column!r} holds an image or other bytes, not text")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)

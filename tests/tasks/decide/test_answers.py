@@ -99,7 +99,7 @@ def test_a_state_that_gives_nan_fails_alone(tmp_path):
     )
     bad, good = decide_requests(model, requests)
     assert str(bad).startswith("non-finite score")
-    assert [answer["id"] for answer in good] == [question["id"] for question in QUESTIONS]
+    assert [answer["id"] for answer in good.answers] == [question["id"] for question in QUESTIONS]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +128,22 @@ def test_zero_shot_is_the_softmax_of_the_documented_prompt(
 def test_no_zero_shot_path_is_a_prefix_of_another(scorer):
     [paths] = paths_of(scorer, STATE, [{"question": "Well?", "options": OPTIONS}])
     assert not any(a is not b and b[: len(a)] == a for a in paths for b in paths)
+
+
+def test_an_option_that_starts_another_keeps_only_what_that_one_leaves(scorer):
+    options = ["no", "no<|end|> idea", "yes"]  # an end of turn inside one, so that they nest
+    [paths] = paths_of(scorer, STATE, [{"question": "Well?", "options": options}])
+    totals = np.array([sum(eager_log_probs(tiny_module(), path, 1)) for path in paths])
+    shorter, longer, other = np.exp(totals - totals.max())
+    [answer] = scorer.decide(STATE, [{"question": "Well?", "options": options}])
+    expected = np.array([shorter - longer, longer, other]) / (shorter + other)
+    assert list(answer["distribution"].values()) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_whole_reply_beats_its_first_word(smollm_instruct):
+    options = ["The", "The capital of France is Paris."]
+    question = {"question": "What is the capital of France?", "options": options}
+    assert smollm_instruct.decide("A quiz.", [question])[0]["description"] == options[1]
 
 
 def test_a_table_holds_every_field_in_one_struct(agentjev):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 
-from prefixscore import Scorer, UsageError
+from prefixscore import RowError, Scorer, UsageError
 from prefixscore._cli.app import run
 from prefixscore._http.app import build_app
 from prefixscore._http.options import Endpoint, ServeOptions
@@ -18,7 +18,7 @@ from prefixscore.tasks._decide.fitting.examples import Example, split_by_state
 from prefixscore.tasks._decide.fitting.train import fit_temperatures
 from prefixscore.tasks._decide.head import CandidateHead
 from prefixscore.tasks._decide.questions import parse_questions
-from prefixscore.tasks._decide.scope import outside_scope, parse_scope, scope_of
+from prefixscore.tasks._decide.scope import check_scope, parse_scope, scope_of
 from tests.support import CASES, save_model, tiny_module
 
 TOPICS = {"billing": "refund refund refund refund", "delivery": "parcel parcel parcel parcel"}
@@ -78,23 +78,40 @@ def test_a_head_learns_hard_and_soft_labels(head, tiny_model):
         ({"type": "boolean", "question": "Team?"}, "the type boolean"),
     ],
 )
-def test_a_head_warns_of_a_question_that_it_was_not_fitted_on(head, tiny_model, question, new):
+def test_a_head_refuses_a_question_that_it_was_not_fitted_on(head, tiny_model, question, new):
     scorer = Scorer(tiny_model, head=head)
-    [row] = scorer([{"state": "s", "questions": [COIN, question]}])
-    assert [new in text for text in row["warnings"]] == [True] * bool(new)
+    row, other = scorer([{"state": "s", "questions": own} for own in ([COIN, question], [COIN])])
+    assert (row["answers"] is None, other["error"]) == (bool(new), None)
     if new:
-        with pytest.warns(UserWarning, match="not what the head was fitted on"):
+        assert row["error"].startswith(f"unknown question: the head was not fitted on {new}")
+        with pytest.raises(RowError, match="unknown question"):
             scorer.decide("s", [question])
-        app = build_app(Endpoint([ModelOptions(tiny_model)], options=ServeOptions(head=str(head))))
-        reply = TestClient(app).post("/api/evaluate", json={"state": "s", "questions": [question]})
-        assert new in reply.json()["results"][0]["warnings"][0]
+
+
+def test_a_served_head_refuses_it_too(head, tiny_model):
+    app = build_app(Endpoint([ModelOptions(tiny_model)], options=ServeOptions(head=str(head))))
+    asked = {"state": "s", "questions": [TEAM | {"question": "Mood?"}]}
+    reply = TestClient(app).post("/api/evaluate", json=asked)
+    assert reply.is_client_error and "unknown question" in reply.text
 
 
 def test_a_head_whose_rows_each_had_their_own_question_expects_new_ones():
     seen = parse_questions([TEAM | {"id": n, "question": f"Why {n}?"} for n in range(50)])
     asked = parse_questions([TEAM, TEAM | {"id": "b", "options": ["billing", "legal"]}])
-    [warning] = outside_scope(parse_scope(scope_of(seen)), asked)
-    assert "'legal'" in warning
+    with pytest.raises(RowError, match=r"'legal' \(question 'b'\)"):
+        check_scope(parse_scope(scope_of(seen)), asked)
+
+
+def test_one_questions_options_are_new_to_another():
+    mood = {"id": "mood", "question": "Mood?", "options": ["calm", "angry"]}
+    scope = parse_scope(scope_of(parse_questions([TEAM, mood]) * 2))
+    with pytest.raises(RowError, match="the candidate 'calm'"):
+        check_scope(scope, parse_questions([mood | {"question": "Team?"}]))
+
+
+def test_a_head_refuses_a_flag_of_the_zero_shot_prompt(head, tiny_model):
+    with pytest.raises(UsageError, match="--list-options has no effect with a head"):
+        Scorer(tiny_model, task=DecideTask(head=head, list_options=True))
 
 
 @pytest.mark.parametrize("kind", ["head", "zero_shot"])
@@ -183,7 +200,8 @@ def test_a_head_follows_its_backbone_but_refuses_another(head, tiny_model, cli, 
 
 
 def test_a_resume_refuses_a_changed_head_but_not_a_moved_one(head, tiny_model, cli, tmp_path):
-    job = ["decide", CASES / "decisions.jsonl", tmp_path / "out", "--model", tiny_model, "--no-ray"]
+    rows = write_rows(tmp_path / "rows.jsonl", 2)
+    job = ["decide", rows, tmp_path / "out", "--model", tiny_model, "--no-ray"]
     assert cli(*job, "--head", head).status == 0
     head = head.rename(tmp_path / "moved")
     assert cli(*job, "--head", head).status == 0

@@ -58,6 +58,7 @@ def test_a_malformed_question_is_named_and_fails_only_its_row(agentjev, change, 
         (None, [GOOD], "the state is missing"),
         ("\n", [GOOD], "the state is blank"),
         (3, [GOOD], "the state is a number"),
+        ({"photo": {"bytes": b"\x89PNG"}}, [GOOD], "the state holds an image"),
         ("s", [], "no questions"),
         ("s", "[{", "not valid JSON"),
         ("s", GOOD, "expected a list, not an object"),
@@ -76,7 +77,7 @@ def test_a_malformed_request_says_why(agentjev, state, questions, complaint):
 def test_any_json_gives_a_distribution_or_a_row_error(change):
     try:
         [question] = parse_questions([spoiled({"gold": 0} | change)])
-        assert sum(question.gold_readings()["index"]) == pytest.approx(1)
+        assert all(sum(gold) == pytest.approx(1) for gold in question.gold_readings().values())
     except RowError as error:
         assert str(error).startswith(("bad question: question ", "bad gold: question "))
 
@@ -86,7 +87,6 @@ def test_any_json_gives_a_distribution_or_a_row_error(change):
     [
         ({"gold": "1"}, [0, 1]),
         ({"gold": 1.0}, [0, 1]),
-        ({"gold": "a"}, [1, 0]),
         ({"gold": "1", "options": ["1", "0"]}, [0, 1]),
         ({"gold": {"0": 0.33, "1": 0.66}}, [1 / 3, 2 / 3]),
         ({"gold": False, "type": "boolean"}, [0, 1]),
@@ -96,10 +96,10 @@ def test_gold_is_a_key_or_a_distribution(change, expected):
     assert parse_questions([spoiled(change)])[0].gold_readings()["index"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("gold", [None, "c", 2, {"0": 0.5}, {"0": 2, "1": -1}, {"0": "1"}])
+@pytest.mark.parametrize("gold", [None, "c", 3, {}, {"0": 0.5}, {"0": 2, "1": -1}, {"0": "1"}])
 def test_other_gold_is_refused(gold):
     with pytest.raises(RowError, match="bad gold: question 'spoiled'"):
-        parse_questions([spoiled({"gold": gold})])[0].gold_readings()["index"]
+        parse_questions([spoiled({"gold": gold})])[0].gold_readings()
 
 
 def test_quality_of_a_worked_example():

@@ -24,7 +24,7 @@ def test_boundary_cases(model, way, cli, tmp_path, request):
     cases = [case for case in CASES if case["model"] == model]
     rows = [{"prompt": case["prompt"], "candidates": case["candidates"]} for case in cases]
     if way == "python":
-        scorer = Scorer(model)
+        scorer = request.getfixturevalue("smollm") if "SmolLM2" in model else Scorer(model)
         results = [scorer.score(**row, token_logprobs=True) for row in rows]
         found = [[asdict(score) for score in scores] for scores in results]
     else:

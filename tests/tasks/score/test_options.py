@@ -43,7 +43,7 @@ def test_the_likeliest_tokens_in_a_table(tiny_model):
 @pytest.mark.parametrize("top_k", [None, 1, 3])
 def test_a_baseline_is_subtracted_and_computed_once(top_k, tiny_model, scorer):
     task = ScoreTask(
-        template="Message: {text}\\nIntent:", candidates=LABELS, baseline="N/A:", top_k=top_k
+        template="Message: {text}\nIntent:", candidates=LABELS, baseline="N/A:", top_k=top_k
     )
     with_baseline, texts = Scorer(tiny_model, task=task), ["late", "a refund", "football"]
     rows = [with_baseline(pa.table({"text": [text]})).to_pylist()[0] for text in texts]
@@ -58,7 +58,9 @@ def test_a_baseline_is_subtracted_and_computed_once(top_k, tiny_model, scorer):
         assert [score["baseline_log_prob"] for score in row["scores"]] == near(baseline.tolist())
         assert [row["scores"][index]["log_prob"] for index in kept] == near(own[kept].tolist())
         expected = torch.tensor((own - baseline)[kept]).softmax(0).tolist()
-        assert [row["scores"][index]["probability"] for index in kept] == near(expected)
+        assert [row["scores"][index]["probability"] for index in kept] == (
+            [None] * top_k if top_k else near(expected)
+        )
     assert with_baseline.stats.path_tokens == scorer.stats.path_tokens - before
 
 

@@ -11,8 +11,10 @@ from prefixscore._cli.commands.decide import QuestionsFile
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.scan import scan_inputs
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
+from prefixscore.tasks._decide.fitting.labelling import settle_gold
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
 from prefixscore.tasks._decide.quality import Quality
 from prefixscore.tasks._decide.questions_file import read_questions
@@ -42,14 +44,16 @@ def fit(
     stored = OutputFolder(parse_location(vectors))
     _check_free(folder, stored, overwrite=job.overwrite)
     task = replace(task, questions=read_questions(questions_file, job.encoding))
-    run_batch(source, vectors, model, task, job)
     if job.preview:
-        return
+        return run_batch(source, vectors, model, task, job)
+    inputs = scan_inputs(parse_location(source), task, stored.location, options=job)
+    labelling = settle_gold(inputs.tables(), task)
+    run_batch(source, vectors, model, task, job)
 
     from prefixscore._batch.fitting import fit_head  # imports torch
 
     print()
-    description = fit_head(stored, folder, task, refit=job.overwrite)
+    description = fit_head(stored, folder, labelling, refit=job.overwrite)
     print(aligned([*_report_lines(description), ("Head", head_dir)]))
 
 
@@ -79,5 +83,4 @@ def _report_lines(description: dict[str, Any]) -> list[tuple[str, str]]:
         beside = ["zero-shot", *(text for _, text in Quality(**report["zero_shot"]).lines())]
         width = max(len(text) for _, text in rows) + 3
         rows = [(label, f"{a:<{width}}{b}") for (label, a), b in zip(rows, beside, strict=True)]
-    levels = [("Levels", report["levels"])] if report.get("levels") else []
-    return [("States", states), *levels, ("Temperatures", temperatures), *rows]
+    return [("States", states), ("Gold", report["gold"]), ("Temperatures", temperatures), *rows]

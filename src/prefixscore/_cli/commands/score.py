@@ -7,7 +7,6 @@ from prefixscore._batch.options import JobOptions
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions
-from prefixscore._text.template import expand_escapes
 from prefixscore.tasks._score.candidates_file import read_candidates
 from prefixscore.tasks._score.task import ScoreTask
 
@@ -33,10 +32,6 @@ def score(
 
 
 def completed(task: ScoreTask, candidates_file: str | None, encoding: str | None) -> ScoreTask:
-    """`task` with what only the command line has: a file of candidates, and escapes in affixes."""
-    return replace(
-        task,
-        candidates=read_candidates(candidates_file, encoding) if candidates_file else None,
-        candidate_prefix=expand_escapes(task.candidate_prefix),
-        candidate_suffix=expand_escapes(task.candidate_suffix),
-    )
+    """`task` with the candidates of the file, if there is one."""
+    candidates = read_candidates(candidates_file, encoding) if candidates_file else None
+    return replace(task, candidates=candidates)

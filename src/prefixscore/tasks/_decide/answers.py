@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from prefixscore._engine.paths import Fan
+from prefixscore._engine.paths import Fan, branch_counts
 from prefixscore._errors import NOT_FINITE, RowError
 from prefixscore._model import Model
-from prefixscore._text.rule import EncodedRow
+from prefixscore._text.nesting import separate_totals
+from prefixscore._text.rule import NO_START, EncodedRow
 from prefixscore.tasks._decide.agentjev import hidden_state_engine
 from prefixscore.tasks._decide.head_files import HeadFiles
 from prefixscore.tasks._decide.questions import Answer, Question
-from prefixscore.tasks._decide.scope import outside_scope
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,8 +41,6 @@ class DecideRequest:
 
     @property
     def warnings(self) -> list[str]:
-        if self.head and self.head.scope:
-            return list(outside_scope(self.head.scope, self.questions))
         return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.warnings))
 
 
@@ -69,10 +67,17 @@ def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> list[Dec
 
 def zero_shot_distributions(model: Model, prompts: Sequence[EncodedRow]) -> list[Distribution]:
     """A question that the model fails on gets NaN."""
-    return [
-        [np.nan] if isinstance(row, RowError) else np.exp(row - np.logaddexp.reduce(row)).tolist()
-        for row in model.log_probs(prompts)
-    ]
+    fans = [prompt.fan for prompt in prompts]
+    totals = separate_totals(fans, model.engine.score(fans)) if fans else np.empty(0)
+    return list(map(_softmax, prompts, np.split(totals, np.cumsum(branch_counts(fans)))))
+
+
+def _softmax(prompt: EncodedRow, totals: np.ndarray) -> Distribution:
+    if not np.isfinite(totals).all():
+        return [np.nan]
+    shares = np.zeros(len(prompt.starts))
+    shares[prompt.starts != NO_START] = np.exp(totals - np.logaddexp.reduce(totals))
+    return shares.tolist()
 
 
 def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequence["Tensor"]:

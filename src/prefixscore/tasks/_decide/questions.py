@@ -10,7 +10,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from prefixscore._errors import RowError, first_line
-from prefixscore._table.gold import FORMATS, readings
+from prefixscore._table.gold import FORMATS, KEYS, LABELS, named, readings
+from prefixscore._text.template import is_media
 
 Answer = dict[str, Any]
 
@@ -25,8 +26,11 @@ class Question:
     text: str
     keys: list[str]
     descriptions: list[str]
+    has_own_keys: bool = False
+    """Whether the user named its options. Otherwise its keys only count them."""
     gold: object = None
     """As it was written; only `gold_readings` reads it."""
+    gold_labels: Sequence[str] | None = None
 
     def answer(self, probabilities: Sequence[float]) -> Answer:
         distribution = dict(zip(self.keys, probabilities, strict=True))
@@ -45,48 +49,43 @@ class Question:
         }
 
     def gold_readings(self) -> dict[str, list[float]]:
-        """The gold's distribution under each format that fits. Only a level's depends on that."""
-        if self.type != "score":
-            return dict.fromkeys(FORMATS, self._gold_distribution(None))
-        found, failures = {}, []
-        for name in FORMATS:
-            try:
-                found[name] = self._gold_distribution(name)
-            except RowError as error:
-                failures.append(error)
-        if not found:
-            raise failures[0]
-        return found
-
-    def _gold_distribution(self, gold_format: str | None) -> list[float]:
+        """The gold's distribution under each format that fits."""
         with _blaming("bad gold", self.id):
             if self.gold is None:
                 raise ValueError("it has no gold")
-            given = self.gold if isinstance(self.gold, Mapping) else None
-            shares = [0.0] * len(self.keys)
-            for key, share in [(self.gold, 1)] if given is None else given.items():
-                if not isinstance(share, Real) or not 0 <= float(share) <= 1:
-                    raise ValueError(f"the probability of {key!r:.60} is {share!r:.60}, not 0 to 1")
-                indexes = self._levels(key, gold_format) if gold_format else [self._index_of(key)]
-                for index in indexes:
-                    shares[index] += float(share) / len(indexes)
-            if not math.isclose(total := sum(shares), 1, abs_tol=_GOLD_SUM_TOLERANCE):
-                raise ValueError(f"its probabilities add up to {total:.3g}, not 1")
-        return [share / total for share in shares]
+            given = list(self.gold.items()) if isinstance(self.gold, Mapping) else [(self.gold, 1)]
+            shares = _checked_shares(given)
+            found = [self._readings(value) for value, _ in given]
+            if sorted(_as_key(value) for value, _ in given) == sorted(self.keys):
+                for own, (value, _) in zip(found, given, strict=True):  # as an answer has them
+                    own[KEYS] = [self.keys.index(_as_key(value))]
+            if not (names := [name for name in found[0] if all(name in own for own in found)]):
+                raise ValueError(f"{self.gold!r:.60} names none of its {len(self.keys)} candidates")
+        distributions = {name: [0.0] * len(self.keys) for name in names}
+        for name, distribution in distributions.items():
+            for own, share in zip(found, shares, strict=True):
+                for index in own[name]:
+                    distribution[index] += share / len(own[name])
+        return distributions
 
-    def _levels(self, label: object, gold_format: str) -> list[int]:
-        if found := readings(label, self.descriptions).get(gold_format):
-            return found
-        raise ValueError(f"{label!r:.60} names none of its {len(self.keys)} levels")
+    def _readings(self, value: object) -> dict[str, list[int]]:
+        found = readings(value, self.descriptions, self.gold_labels)
+        keyed = named(value, self.keys) if self.has_own_keys else []
+        if self.type == "boolean":  # the order of its two candidates is ours, so no format applies
+            truth = keyed or found.get("text")
+            labelled = {LABELS: found[LABELS]} if LABELS in found else {}
+            return labelled | (dict.fromkeys((KEYS, *FORMATS), truth) if truth else {})
+        return found | ({KEYS: keyed, "text": keyed} if keyed else {})
 
-    def _index_of(self, label: object) -> int:
-        text = _as_key(int(label) if isinstance(label, float) and label.is_integer() else label)
-        if self.type == "boolean" and text.lower() in self.keys:
-            text = text.lower()
-        for names in (self.keys, self.descriptions):
-            if text in names:
-                return names.index(text)
-        raise ValueError(f"{label!r:.60} is not one of its keys: {', '.join(self.keys):.80}")
+
+def _checked_shares(given: list[tuple[Any, Any]]) -> list[float]:
+    for value, share in given:
+        if not isinstance(share, Real) or not 0 <= float(share) <= 1:
+            raise ValueError(f"the probability of {value!r:.60} is {share!r:.60}, not 0 to 1")
+    total = sum(float(share) for _, share in given)
+    if not math.isclose(total, 1, abs_tol=_GOLD_SUM_TOLERANCE):
+        raise ValueError(f"its probabilities add up to {total:.3g}, not 1")
+    return [float(share) / total for _, share in given]
 
 
 def parse_state(state: object) -> str:
@@ -136,7 +135,10 @@ def _parse_question(fields: object, index: int) -> Question:
         for what, values in (("key", keys), ("description", descriptions)):
             if (twice := _repeated(values)) is not None:
                 raise ValueError(f"the {what} {twice!r:.60} is used twice")
-    return Question(name, kind, text, keys, descriptions, fields.get("gold"))
+    has_own_keys = kind == "boolean" or (
+        kind == "choice" and isinstance(fields["options"], Mapping)
+    )
+    return Question(name, kind, text, keys, descriptions, has_own_keys, fields.get("gold"))
 
 
 def _candidates(kind: object, fields: Mapping[str, Any]) -> list[tuple[str, object]]:
@@ -172,7 +174,8 @@ def _level_text(level: object) -> object:
 
 def _render(value: object, what: str) -> str:
     """Text as it is; an object or array as canonical JSON."""
-    value = _as_python(value)
+    if is_media(value := _as_python(value)):
+        raise ValueError(f"{what} holds an image or other bytes, not text")
     if isinstance(value, dict | list | tuple):
         try:
             value = json.dumps(

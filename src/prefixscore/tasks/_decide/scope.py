@@ -1,14 +1,15 @@
 """The questions that a head was fitted on. On others, its answers look sure and mean little."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from prefixscore._errors import RowError
 from prefixscore.tasks._decide.questions import Question
 
 Scope = Mapping[str, Mapping[str, Any]]
-"""For each type of question, its `questions` and their `descriptions`. Either is None if it was
-open: the training rows kept bringing new ones, so a new one is no surprise."""
+"""For each type of question: its `questions`, their `descriptions`, and under `offered` those of
+each question. A list is None if it was open: the training rows kept bringing new texts."""
 
 _MOST_KEPT, _MOST_SEEN_ONCE = 4096, 0.05
 
@@ -17,34 +18,53 @@ def scope_of(questions: Iterable[Question]) -> Scope:
     by_type = defaultdict(list)
     for question in questions:
         by_type[question.type].append(question)
-    return {
-        kind: {
-            "questions": _closed(Counter(one.text for one in alike)),
-            "descriptions": _closed(Counter(text for one in alike for text in one.descriptions)),
-        }
-        for kind, alike in by_type.items()
-    }
+    return {kind: _scope_of_type(alike) for kind, alike in by_type.items()}
 
 
 def parse_scope(stored: Any) -> Scope:
     return {
         kind: {
-            name: None if lists[name] is None else frozenset(lists[name])
-            for name in ("questions", "descriptions")
+            "questions": _as_set(lists["questions"]),
+            "descriptions": _as_set(lists["descriptions"]),
+            "offered": {text: _as_set(own) for text, own in dict(lists.get("offered", {})).items()},
         }
         for kind, lists in dict(stored).items()
     }
 
 
-def outside_scope(scope: Scope, questions: Sequence[Question]) -> Iterator[str]:
+def check_scope(scope: Scope | None, questions: Sequence[Question]) -> None:
+    """A head that has no scope does not know its questions, and takes any."""
     for question in questions:
-        cause = f"not what the head was fitted on: in question {question.id!r:.60},"
-        if (known := scope.get(question.type)) is None:
-            yield f"{cause} the type {question.type} is new to it"
-        elif _new([question.text], known["questions"]):
-            yield f"{cause} the text {question.text!r:.80} is new to it"
-        elif new := _new(question.descriptions, known["descriptions"]):
-            yield f"{cause} the candidate {new[0]!r:.80} is new to it"
+        if scope is not None and (new := _first_new(scope, question)):
+            raise RowError(
+                f"unknown question: the head was not fitted on {new} (question {question.id!r:.60})"
+                "; fit one that is, or ask without a head"
+            )
+
+
+def _scope_of_type(questions: list[Question]) -> dict[str, Any]:
+    texts = _closed(Counter(question.text for question in questions))
+    offered: dict[str, Counter[str]] = defaultdict(Counter)
+    for question in questions:
+        offered[question.text].update(question.descriptions)
+    return {
+        "questions": texts,
+        "descriptions": _closed(Counter(text for one in questions for text in one.descriptions)),
+        "offered": {text: _closed(offered[text]) for text in texts or ()},
+    }
+
+
+def _first_new(scope: Scope, question: Question) -> str | None:
+    if (known := scope.get(question.type)) is None:
+        return f"the type {question.type}"
+    if _new([question.text], known["questions"]):
+        return f"the text {question.text!r:.80}"
+    new = _new(question.descriptions, known["offered"].get(question.text) or known["descriptions"])
+    return f"the candidate {new[0]!r:.80}" if new else None
+
+
+def _as_set(texts: Iterable[str] | None) -> frozenset[str] | None:
+    return None if texts is None else frozenset(texts)
 
 
 def _closed(counts: Counter[str]) -> list[str] | None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -15,14 +15,10 @@ from prefixscore._engine.paths import joint_cost
 from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.chat_task import TOOLS, ChatTask
-from prefixscore._table.gold import (
-    GOLD_FORMAT_HELP,
-    GoldFormat,
-    accuracy_metrics,
-    accuracy_text,
-    chosen_formats,
-)
+from prefixscore._table.cells import is_absent
+from prefixscore._table.chat_task import TOOLS
+from prefixscore._table.gold import accuracy_metrics
+from prefixscore._table.gold_task import GoldTask, tally_readings
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Prepared, Result, Row
@@ -40,6 +36,7 @@ from prefixscore.tasks._decide.questions import (
     parse_questions,
     parse_state,
 )
+from prefixscore.tasks._decide.scope import check_scope
 
 _ANSWER = {
     "id": pa.string(),
@@ -57,7 +54,7 @@ _ANSWER = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionsTask(ChatTask[Prepared]):
+class QuestionsTask(GoldTask[Prepared]):
     """A task over rows of a state and its questions."""
 
     state_column: str = option("state", help="The column that holds the state.")
@@ -67,7 +64,6 @@ class QuestionsTask(ChatTask[Prepared]):
     gold_column: str | None = option(
         None, help="The right answer to a row's one question, or a map of question id to answer."
     )
-    gold_format: GoldFormat = option("auto", help=f"For levels. {GOLD_FORMAT_HELP}")
     list_options: bool = option(
         False, help="Show the options in the zero-shot prompt. It misleads very small models."
     )
@@ -75,9 +71,14 @@ class QuestionsTask(ChatTask[Prepared]):
     def __post_init__(self) -> None:
         super().__post_init__()
         try:
-            _ = self._fixed_questions
+            fixed = self._fixed_questions
         except RowError as error:
             raise UsageError(str(error)) from None
+        if self.gold_labels and fixed and not any(q.gold_labels for q in self._with_labels(fixed)):
+            raise UsageError(
+                f"--gold-labels has {len(self.gold_labels)} values, "
+                "but no question has that many options or levels"
+            )
 
     @cached_property
     def _fixed_questions(self) -> list[Question] | None:
@@ -92,6 +93,8 @@ class QuestionsTask(ChatTask[Prepared]):
 
     def check(self, model: Model) -> None:
         check_backbone(model)
+        if self.questions is not None and self.questions_column != QuestionsTask.questions_column:
+            raise UsageError("give either --questions-column or the questions, not both")
         if flags := self._chat_flags():
             self._check_template(model, flags[0])
 
@@ -110,10 +113,11 @@ class QuestionsTask(ChatTask[Prepared]):
         return self._fixed_questions or parse_questions(row[self.questions_column])
 
     def labelled_questions(self, row: Row) -> list[Question]:
-        questions = self._questions_of(row)
+        questions = self._with_labels(self._questions_of(row))
         if not self.gold_column:
             return questions
-        gold = row[self.gold_column]
+        if is_absent(gold := row[self.gold_column]):
+            gold = {question.id: None for question in questions}
         if isinstance(gold, str) and gold.lstrip().startswith("{"):
             gold = parse_json(gold, "bad gold")
         if len(questions) == 1 and not (isinstance(gold, dict) and [*gold] == [questions[0].id]):
@@ -123,6 +127,30 @@ class QuestionsTask(ChatTask[Prepared]):
                 f"bad gold: {self.gold_column!r} must map each question's id to its gold"
             )
         return [replace(question, gold=gold.get(question.id)) for question in questions]
+
+    def _with_labels(self, questions: list[Question]) -> list[Question]:
+        """Labels are for the questions of as many candidates, and for a boolean only if alone."""
+        labels = self.gold_labels or ()
+        return [
+            replace(question, gold_labels=labels)
+            if len(question.keys) == len(labels)
+            and (question.type != "boolean" or len(questions) == 1)
+            else question
+            for question in questions
+        ]
+
+    def gold_group(self, question: Question) -> str:
+        """The questions of a group have their gold in one format."""
+        if self.questions is None:  # ids may be new in every row
+            is_keyed = question.type == "choice" and question.has_own_keys
+            return f"{question.type} questions" + " with keys" * is_keyed
+        return f"question {question.id!r}"
+
+    def gold_of(self, question: Question) -> list[float] | None:
+        """A labelled question's gold distribution, if it is judged. The task is settled."""
+        with suppress(RowError):
+            return self._settled_reading(self.gold_group(question), question.gold_readings())
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,16 +177,16 @@ class DecideTask(QuestionsTask[DecideRequest]):
         return [pa.field("answers", pa.list_(pa.struct(_ANSWER)))]
 
     def identity(self) -> dict[str, Any]:
-        settings = super().identity()
-        del settings["gold_column"], settings["gold_format"]  # they change only the summary
-        return settings | {"head": self._fitted_head.digest if self._fitted_head else None}
+        digest = self._fitted_head.digest if self._fitted_head else None
+        return super().identity() | {"head": digest}
 
     def check(self, model: Model) -> None:
         super().check(model)
         if self._fitted_head:
             self._fitted_head.check_fitted_on(model.identity())
-        if self._head_for(model) and (flags := self._chat_flags()):
-            raise UsageError(f"{flags[0]} has no effect with a head, which uses no chat template")
+        listing = ["--list-options"] * self.list_options
+        if self._head_for(model) and (flags := self._chat_flags() + listing):
+            raise UsageError(f"{flags[0]} has no effect with a head, which has a prompt of its own")
 
     def load(self, model: Model) -> None:
         hidden_state_engine(model)
@@ -169,6 +197,7 @@ class DecideTask(QuestionsTask[DecideRequest]):
         def request(row: Row) -> DecideRequest:
             state, questions = parse_state(row[self.state_column]), self._questions_of(row)
             if head := self._head_for(model):
+                check_scope(head.scope, questions)
                 return DecideRequest(questions, head_fans(model, state, questions), head)
             prompts = self._zero_shot(model, row, state, questions)
             return DecideRequest(questions, [prompt.fan for prompt in prompts], None, prompts)
@@ -201,42 +230,31 @@ class DecideTask(QuestionsTask[DecideRequest]):
                 predicted = [shares[key] for key in question.keys]
                 tally["with gold"] += question.gold is not None
                 with suppress(RowError):
-                    for name, gold in question.gold_readings().items():
-                        tally[name] += question.type == "score"
-                        tally.update({f"{name} {k}": v for k, v in judge(predicted, gold).items()})
+                    group, found = self.gold_group(question), question.gold_readings()
+                    tally.update(tally_readings(group, found, partial(judge, predicted)))
         return tally
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        sums = _under(chosen_formats(self.gold_format, totals)[0], totals)
-        if not sums.get("judged"):
+        sums = self.verdict(totals).sums
+        if not sums["judged"]:
             return {}
         figures = asdict(Quality.of(sums))
         return accuracy_metrics(sums["right"], figures.pop("questions")) | figures
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        name, *rivals = chosen_formats(self.gold_format, totals)
-        sums, lines = _under(name, totals), []
-        if judged := sums.get("judged", 0):
-            levels = f", reading levels as {name}" if totals[name] else ""
+        verdict, lines = self.verdict(totals), []
+        if verdict.doubts:
+            return [("Accuracy", f"not known: {text}") for text in verdict.doubt_texts()]
+        if judged := verdict.sums["judged"]:
             lines += [
-                ("Judged", f"{judged:,} questions with gold{levels}"),
-                *Quality.of(sums).lines(),
+                ("Judged", f"{judged:,} questions, reading their gold {verdict}"),
+                *Quality.of(verdict.sums).lines(),
             ]
         elif self.gold_column or totals["with gold"]:
             lines.append(("Accuracy", "no question was judged"))
-        for rival in rivals:
-            if (right := totals[f"{rival} right"]) != sums["right"]:
-                text = f"{accuracy_text(right, judged)}, reading levels as {rival}"
-                lines.insert(2, ("Or", f"{text}. Both fit, so choose with --gold-format"))
         if unusable := totals["with gold"] - judged:
-            why = "is neither a key nor a map of key to probability"
-            lines.append(("Not judged", f"{unusable:,} questions whose gold {why}"))
+            lines.append(("Not judged", f"{unusable:,} questions whose gold names no candidate"))
         return lines
-
-
-def _under(gold_format: str, totals: Counter[str]) -> dict[str, int]:
-    prefix = f"{gold_format} "
-    return {key.removeprefix(prefix): n for key, n in totals.items() if key.startswith(prefix)}
 
 
 def _as_struct(answer: Answer) -> dict[str, Any]:

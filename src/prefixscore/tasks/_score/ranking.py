@@ -12,6 +12,7 @@ from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts
 from prefixscore._engine.ragged import Flags, Indices, Ragged, offsets_of, spans
 from prefixscore._errors import NOT_FINITE
 from prefixscore._model import Model
+from prefixscore._text.nesting import nested_pairs, separate_totals
 from prefixscore._text.rule import NO_START, EncodedRow
 from prefixscore.tasks._score.baseline import Baselines
 
@@ -22,6 +23,7 @@ _STARTS_DIFFER = (
     "starts differ: a token spans the end of the prompt, so probability and best "
     "compare totals from the earliest start"
 )
+_HEAD_START = 1e9  # in nats; no total is this low
 _TOKEN = {"token": pa.string(), "token_id": pa.int32(), "log_prob": pa.float64()}
 _SCORE = {
     "log_prob": pa.float64(),
@@ -53,6 +55,11 @@ class ScoreRequest:
     @property
     def fans(self) -> list[Fan]:
         return [self.row.fan, self.baseline] if self.baseline else [self.row.fan]
+
+    @property
+    def ranks_events(self) -> bool:
+        """Whether it ranks by probabilities, which a candidate shares with those that extend it."""
+        return not (self.normalize or self.baseline)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -108,10 +115,16 @@ def _baselines(model: Model, requests: Sequence[ScoreRequest]) -> list[np.ndarra
 
 
 def _entry(request: ScoreRequest, baseline: np.ndarray | None, drift: float) -> Fan | Contest:
-    fan = request.row.fan
-    if not request.top_k or request.top_k >= len(fan.branches):
+    fan, keep, handicaps = request.row.fan, request.top_k, baseline
+    if not keep:
         return fan
-    return Contest(fan, request.top_k, drift * (2 * fan.branches.longest) ** 0.5, baseline)
+    if request.ranks_events and len(nested := np.unique(nested_pairs(fan.branches))):
+        # What the shorter one keeps is known only when both are whole, so neither is ruled out.
+        keep, handicaps = keep + len(nested), np.zeros(len(fan.branches))
+        handicaps[nested] = -_HEAD_START
+    if keep >= len(fan.branches):
+        return fan
+    return Contest(fan, keep, drift * (2 * fan.branches.longest) ** 0.5, handicaps)
 
 
 class _Ranking:
@@ -138,7 +151,9 @@ class _Ranking:
         for first, baseline in zip(self._firsts, baselines, strict=True):
             if baseline is not None:
                 self.baselines[first : first + len(baseline)] = baseline
-        totals = (found.totals() - self.baselines) / self._divisors
+        events = np.repeat([request.ranks_events for request in requests], self._counts)
+        totals = np.where(events, separate_totals([row.fan for row in rows], found), found.totals())
+        totals = (totals - self.baselines) / self._divisors
         self.failed = ~np.logical_and.reduceat(np.isfinite(totals), self._firsts)
         """For each request."""
         self._totals = np.where(found.finished, totals, -np.inf)
@@ -149,7 +164,7 @@ class _Ranking:
         self.kept = place < np.repeat(keep, self._counts)
 
         winners = self._order[self._firsts]
-        weights = np.where(self.kept, np.exp(self._totals - self._totals[winners][self.row]), 0)
+        weights = np.exp(self._totals - self._totals[winners][self.row])
         self.probability = weights / np.add.reduceat(weights, self._firsts)[self.row]
         self.best = (
             np.flatnonzero(self.has_tokens)[winners] - offsets_of(self.candidate_counts)[:-1]
@@ -178,7 +193,7 @@ class _Ranking:
             if request.normalize == "token":
                 divisors[first : first + count] = request.row.fan.branches.lengths
             elif request.normalize == "char":
-                characters = np.array(list(map(len, request.row.texts)))
+                characters = np.array([len(t.strip() or t) for t in map(str, request.labels)])
                 divisors[first : first + count] = characters[request.row.starts != NO_START]
         return divisors
 
@@ -202,11 +217,12 @@ def _structs(model: Model, requests: Sequence[ScoreRequest], ranking: _Ranking) 
     log_prob = np.add.reduceat(found.log_probs[own], firsts)
     unscored = ~spread(ranking.kept)
     ruled_out = unscored & ranking.has_tokens
+    has_top_k = np.repeat([bool(request.top_k) for request in requests], ranking.candidate_counts)
     fields = [
         pa.array(spread(log_prob), mask=unscored),
         pa.array(spread(log_prob / counts), mask=unscored),
         pa.array(spread(counts), pa.int32()),
-        pa.array(spread(ranking.probability), mask=ruled_out),
+        pa.array(spread(ranking.probability), mask=has_top_k),
         pa.array(spread(np.logical_and.reduceat(found.greedy[own], firsts)), mask=unscored),
     ]
     if baseline := any(request.baseline for request in requests):

@@ -20,7 +20,10 @@ class TokenScore:
 
 @dataclass(frozen=True, slots=True)
 class CandidateScore:
-    """One candidate's result. Scores are None if it has no tokens, or is outside the top k."""
+    """One candidate's result. Scores are None if it has no tokens, or is outside the top k.
+
+    With `top_k`, `probability` is None for all, since the sum over the row is not known.
+    """
 
     log_prob: float | None
     length_normalized_log_prob: float | None

@@ -14,14 +14,10 @@ from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.chat_task import TOOLS, ChatTask
-from prefixscore._table.gold import (
-    GOLD_FORMAT_HELP,
-    GoldFormat,
-    accuracy_metrics,
-    chosen_formats,
-    readings,
-)
+from prefixscore._table.cells import is_absent
+from prefixscore._table.chat_task import TOOLS
+from prefixscore._table.gold import accuracy_metrics, readings
+from prefixscore._table.gold_task import GoldTask, tally_readings
 from prefixscore._table.rows import parse_list, read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
@@ -33,7 +29,7 @@ from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_reque
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreTask(ChatTask[ScoreRequest]):
+class ScoreTask(GoldTask[ScoreRequest]):
     """Adds `scores`, `best` and `best_candidate` to rows of a prompt and its candidates."""
 
     name = "score"
@@ -60,8 +56,6 @@ class ScoreTask(ChatTask[ScoreRequest]):
     normalize: Normalize | None = option(None, help="Rank by log-probability per token or char.")
     truncate: Literal["left"] | None = option(None, help="Cut a prompt that is too long.")
     top_k: int | None = option(None, minimum=1, help="Score only the K best candidates, exactly.")
-    gold_column: str | None = option(None, help="The column that names the right candidate.")
-    gold_format: GoldFormat = option("auto", help=GOLD_FORMAT_HELP)
     _names_best: bool = field(default=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -76,9 +70,19 @@ class ScoreTask(ChatTask[ScoreRequest]):
             )
         if self.candidate and self.candidates is not None:
             raise UsageError("give either --candidate or --candidates-file, not both")
+        if self.gold_labels:
+            self._check_labels(self.gold_labels)
         if not self.chat and (flags := self._chat_flags("end_turn")):
             raise UsageError(f"{flags[0]} needs --chat")
         self.required_columns()  # parses the templates
+
+    def _check_labels(self, labels: Sequence[str]) -> None:
+        if not self.gold_column:
+            raise UsageError("--gold-labels needs --gold-column")
+        if (fixed := self.candidate or self.candidates) and len(fixed) != len(labels):
+            raise UsageError(
+                f"--gold-labels has {len(labels)} values, but there are {len(fixed)} candidates"
+            )
 
     @cached_property
     def _template(self) -> Template | None:
@@ -121,13 +125,17 @@ class ScoreTask(ChatTask[ScoreRequest]):
 
     def identity(self) -> dict[str, Any]:
         settings = super().identity()
-        del settings["gold_column"], settings["gold_format"]  # they change only the summary
         del settings["_names_best"]
         return settings
 
     def check(self, model: Model) -> None:
         super().check(model)
         _ = model.tokenizer
+        if self.template is not None and self.prompt_column != ScoreTask.prompt_column:
+            raise UsageError("give either --template or --prompt-column, not both")
+        is_given = self.candidate or self.candidates is not None
+        if is_given and self.candidates_column != ScoreTask.candidates_column:
+            raise UsageError("give either --candidates-column or the candidates, not both")
         if self.chat:
             self._check_template(model)
 
@@ -179,30 +187,35 @@ class ScoreTask(ChatTask[ScoreRequest]):
         tally: Counter[str] = Counter()
         if self.gold_column:
             best = self.column_prefix + "best"
+            tally["with gold"] = len(table)
             for row in read_rows(table, [*input_columns(self), best]):
-                tally.update(judge(*self.labelled_candidates(row), row[best]))
+                found = self._gold_readings(row, self._candidates_of(row))
+                tally.update(tally_readings("", found, partial(judge, row[best])))
         return tally
 
-    def labelled_candidates(self, row: Row) -> tuple[dict[str, list[int]], list[Any]]:
-        """The right candidates under each gold format that fits, and all the candidates."""
-        candidates, gold = self._candidates_of(row), row.get(self.gold_column or "")
-        found = readings(gold, candidates)
-        if self.candidate_prefix or self.candidate_suffix:
-            found = readings(gold, self._affixed(tuple(map(str, candidates)))) | found
-        return found, candidates
+    def right_candidates(self, row: Row) -> tuple[list[int], list[Any]]:
+        """The indexes of a row's right candidates, if it is judged, and all its candidates."""
+        candidates = self._candidates_of(row)
+        return self._settled_reading("", self._gold_readings(row, candidates)) or [], candidates
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        name, *_ = chosen_formats(self.gold_format, totals)
-        return accuracy_metrics(totals[f"{name} right"], totals[name])
+        sums = self.verdict(totals).sums
+        return accuracy_metrics(sums["right"], sums["judged"])
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        return (
-            accuracy_lines(totals, self.gold_column, self.gold_format) if self.gold_column else []
-        )
+        return accuracy_lines(self, totals) if self.gold_column else []
+
+    def _gold_readings(self, row: Row, candidates: list[Any]) -> dict[str, list[int]]:
+        gold = row.get(self.gold_column or "")
+        found = readings(gold, candidates, self.gold_labels)
+        if "text" not in found and (self.candidate_prefix + self.candidate_suffix).strip():
+            found = readings(gold, self._affixed(tuple(map(str, candidates)))) | found
+        return found
 
     def _candidates_of(self, row: Row) -> list[Any]:
+        """A blank option is empty text."""
         if self.candidate:
-            return [template.render(row) for template in self._candidate_templates]
+            return [_option(template, row) for template in self._candidate_templates]
         if self.candidates is not None:
             return _as_list(self.candidates)
         cell = row[self.candidates_column]
@@ -211,9 +224,8 @@ class ScoreTask(ChatTask[ScoreRequest]):
         return _as_list(cell)
 
     def _affixed(self, texts: tuple[str, ...], end: str = "") -> tuple[str, ...]:
-        if not (self.candidate_prefix or self.candidate_suffix or end):
-            return texts
-        return tuple(f"{self.candidate_prefix}{text}{self.candidate_suffix}{end}" for text in texts)
+        before, after = self.candidate_prefix, self.candidate_suffix + end
+        return tuple(text and before + text + after for text in texts) if before or after else texts
 
     def _token_ids(self, prompt: Any, candidates: list[Any]) -> tuple[Tokens, list[Tokens]]:
         ids = rule.token_ids(
@@ -222,7 +234,13 @@ class ScoreTask(ChatTask[ScoreRequest]):
         if self.candidate_prefix or self.candidate_suffix or self.normalize == "char":
             raise RowError("bad candidates: token ids have no characters to count or add text to")
         complaint = "bad candidates: after a prompt of token ids, each must be token ids too"
-        return ids, [rule.token_ids(_as_python(candidate), complaint) for candidate in candidates]
+        listed: Iterable[Any] = ([] if own == "" else own for own in map(_as_python, candidates))
+        return ids, [rule.token_ids(own, complaint) for own in listed]
+
+
+def _option(template: Template, row: Row) -> str:
+    is_blank = template.columns and all(is_absent(row.get(name)) for name in template.columns)
+    return "" if is_blank else template.render(row)
 
 
 def _as_python(value: Any) -> Any:
@@ -235,14 +253,16 @@ def _as_list(candidates: Any) -> list[Any]:
         raise RowError(f"bad candidates: expected a list, not {type(candidates).__name__}")
     if not candidates:
         raise RowError("no candidates")
-    return list(candidates)
+    if set(map(type, candidates)) == {str}:
+        return list(candidates)
+    return [own if isinstance(own, str) or not is_absent(own) else "" for own in candidates]
 
 
 def _as_texts(candidates: list[Any]) -> tuple[str, ...]:
     if set(map(type, candidates)) != {str}:
         for index, candidate in enumerate(candidates):
             if not (isinstance(candidate, str) or rule.is_integer(candidate)):
-                kind = "null" if candidate is None else f"a {type(candidate).__name__}"
-                raise RowError(f"bad candidates: candidate {index} is {kind}, not text")
+                kind = type(candidate).__name__
+                raise RowError(f"bad candidates: candidate {index} is a {kind}, not text")
         return tuple(map(str, candidates))
     return tuple(candidates)

@@ -29,7 +29,6 @@ REPORT_SHARE = 0.1
 
 _ENCODED = {
     "type": pa.string(),
-    "gold": pa.list_(pa.float64()),
     "vectors": pa.list_(pa.float32()),  # candidates x hidden
     "zero_shot": pa.list_(pa.float64()),
 }
@@ -38,7 +37,6 @@ _ENCODED = {
 @dataclass(frozen=True, slots=True)
 class Labelled:
     request: DecideRequest
-    golds: list[list[float]]
     draw: float
 
     @property
@@ -52,7 +50,7 @@ class Labelled:
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeTask(QuestionsTask[Labelled]):
-    """Adds each question's candidate vectors and gold, and the draw that places the state."""
+    """Adds each question's candidate vectors, and the draw that places the state."""
 
     name = "fit"
 
@@ -61,9 +59,9 @@ class EncodeTask(QuestionsTask[Labelled]):
         return [encoded, pa.field("state_draw", pa.float64())]
 
     def identity(self) -> dict[str, Any]:
-        settings = super().identity()
-        del settings["gold_format"]  # it changes the head, but not the vectors
-        return settings
+        """Rows that these cannot label fail. The format changes the head, but not the vectors."""
+        labelling = {"gold_column": self.gold_column, "gold_labels": self.gold_labels}
+        return super().identity() | labelling
 
     def load(self, model: Model) -> None:
         hidden_state_engine(model)
@@ -73,13 +71,13 @@ class EncodeTask(QuestionsTask[Labelled]):
 
     def _labelled(self, model: Model, row: Row) -> Labelled:
         state, questions = parse_state(row[self.state_column]), self.labelled_questions(row)
-        # Which reading holds for levels is settled when all rows are in, as the head is fitted.
-        golds = [next(iter(question.gold_readings().values())) for question in questions]
+        for question in questions:
+            question.gold_readings()  # raises if no format fits
         fans, draw = head_fans(model, state, questions), _draw(state)
         prompts = []
         if draw < REPORT_SHARE and not model.agentjev_weights:
             prompts = self._zero_shot(model, row, state, questions)
-        return Labelled(DecideRequest(questions, fans, prompts=prompts), golds, draw)
+        return Labelled(DecideRequest(questions, fans, prompts=prompts), draw)
 
     def run(self, model: Model, rows: Sequence[Labelled]) -> list[Result | RowError]:
         vectors = iter(candidate_vectors(model, [row.request for row in rows]))
@@ -88,7 +86,7 @@ class EncodeTask(QuestionsTask[Labelled]):
         return [
             _as_row(
                 row,
-                [found.numpy().ravel() for found in islice(vectors, len(row.golds))],
+                [found.numpy().ravel() for found in islice(vectors, len(row.fans))],
                 list(islice(zero_shot, len(row.request.prompts))),
             )
             for row in rows
@@ -106,7 +104,7 @@ def _as_row(
     if not np.isfinite(np.concatenate([*vectors, *zero_shot])).all():
         return RowError(f"non-finite score: {NOT_FINITE}")
     kinds = [question.type for question in row.request.questions]
-    encoded = zip_longest(kinds, row.golds, vectors, zero_shot)
+    encoded = zip_longest(kinds, vectors, zero_shot)
     return {"encoded_questions": list(encoded), "state_draw": row.draw}
 
 

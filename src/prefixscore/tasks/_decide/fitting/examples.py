@@ -1,6 +1,5 @@
 """Stored vectors as training examples, split by state."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from prefixscore._errors import UsageError
-from prefixscore._table.gold import chosen_formats
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore.tasks._decide.fitting.encode import REPORT_SHARE, EncodeTask
@@ -44,9 +42,9 @@ class Splits:
     report: list[Example]
 
 
-def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> tuple[list[Example], str | None]:
-    """The questions of the rows that did not fail, and a sentence on how levels were read."""
-    found, fits = [], Counter[str]()
+def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> list[Example]:
+    """The questions that the settled `task` labels, of the rows that did not fail."""
+    examples = []
     for part in parts:
         encoded = part[task.column_prefix + "encoded_questions"]
         draws = part[task.column_prefix + "state_draw"].to_pylist()
@@ -54,27 +52,11 @@ def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> tuple[list[Exa
         for row, stored, draw in zip(rows, encoded, draws, strict=True):
             questions = task.labelled_questions(row) if stored.is_valid else []
             for question, one in zip(questions, stored.values or (), strict=True):
-                vectors = torch.tensor(one["vectors"].values.to_numpy()).view(
-                    len(question.keys), -1
-                )
-                readings = question.gold_readings()
-                fits.update(readings.keys() if question.type == "score" else ())
-                found.append((question, vectors, readings, one["zero_shot"].as_py(), draw))
-
-    name, *rivals = chosen_formats(task.gold_format, fits)
-    if any(r.get(name) != r.get(rival) for rival in rivals for _, _, r, _, _ in found):
-        raise UsageError(
-            f"the levels' gold fits both as {name} and as {rivals[0]}, which differ; "
-            "choose with --gold-format"
-        )
-    examples = [
-        Example(question, vectors, torch.tensor(readings[name]), zero_shot, draw)
-        for question, vectors, readings, zero_shot, draw in found
-        if name in readings
-    ]
-    left_out = len(found) - len(examples)
-    note = f"gold is read as {name}" + f"; {left_out:,} questions do not fit that" * bool(left_out)
-    return examples, note if fits else None
+                if gold := task.gold_of(question):
+                    vectors = torch.tensor(one["vectors"].values.to_numpy()).view(len(gold), -1)
+                    zero_shot = one["zero_shot"].as_py()
+                    examples.append(Example(question, vectors, torch.tensor(gold), zero_shot, draw))
+    return examples
 
 
 def split_by_state(examples: list[Example]) -> Splits:

@@ -17,10 +17,13 @@ from prefixscore.tasks._decide.scope import scope_of
 
 
 def fitted_files(
-    parts: Iterable[pa.Table], task: EncodeTask, backbone: Mapping[str, Any], job: str
+    parts: Iterable[pa.Table],
+    task: EncodeTask,
+    backbone: Mapping[str, Any],
+    origin: Mapping[str, Any],
 ) -> dict[str, bytes]:
-    """The files of a head's folder, from the parts that the encoding job `job` stored."""
-    examples, levels = read_examples(parts, task)
+    """The files of a head's folder, from an encoding job's parts. `origin` opens its report."""
+    examples = read_examples(parts, task)
     splits = split_by_state(examples)
     head = train_head(splits.training, splits.stopping)
     temperatures = fit_temperatures(head, splits.calibration)
@@ -33,9 +36,7 @@ def fitted_files(
     ]
     zero_shot = [example.zero_shot for example in held_out if example.zero_shot]
     report = {
-        "job": job,
-        "gold_format": task.gold_format,
-        "levels": levels,
+        **origin,
         "states": {name: len({e.draw for e in split}) for name, split in vars(splits).items()},
         "head": _quality(fitted, held_out),
         "zero_shot": _quality(zero_shot, held_out) if len(zero_shot) == len(held_out) else None,

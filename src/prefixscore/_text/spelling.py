@@ -1,11 +1,14 @@
 """The text of each token, such that a run of them, joined, gives back what it spells."""
 
+import re
 from collections.abc import Sequence
+from functools import cache
 from os.path import commonprefix
 from typing import Any
 
 BROKEN = "\ufffd"
 """What a decoder writes for part of a character."""
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Speller:
@@ -22,6 +25,23 @@ class Speller:
         if token not in self._alone:
             self._alone[token] = self._decode([token]).removeprefix(self._anchor_text)
         return self._alone[token]
+
+    def bytes_of(self, token: int) -> bytes:
+        text = self.alone(token)
+        if BROKEN not in text:
+            return text.encode()
+        piece, letters = self._hf.convert_ids_to_tokens(token), _byte_level_letters()
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return (
+            bytes(map(letters.__getitem__, piece)) if set(piece) <= set(letters) else text.encode()
+        )
+
+    def name(self, token: int) -> str:
+        """Its text or, for part of a character, its bytes as OpenAI writes them."""
+        if BROKEN not in (text := self.alone(token)) or self.bytes_of(token) == text.encode():
+            return text
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
 
     def spell(self, tokens: Sequence[int], before: Sequence[int] = ()) -> list[str]:
         """A character that spans tokens stands whole on the last of them."""
@@ -48,3 +68,10 @@ class Speller:
 
     def _decode(self, tokens: list[int]) -> str:
         return self._hf.decode([*self._anchor, *tokens], clean_up_tokenization_spaces=False)
+
+
+@cache
+def _byte_level_letters() -> dict[str, int]:
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from prefixscore._errors import RowError
-from prefixscore._text.messages import parse_nested
+from prefixscore._text.nested import parse_nested
 
 Step = str | int
 

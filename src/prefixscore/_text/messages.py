@@ -1,13 +1,11 @@
 """Chat messages, from the shapes in which datasets store them."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from prefixscore._errors import RowError
+from prefixscore._text.nested import parse_nested
 
 Message = dict[str, Any]
 """It has a `role`, and a `content` that is text or a list of texts. Other keys are as given."""
@@ -33,15 +31,6 @@ def parse_messages(value: Any) -> list[Message]:
     if not holds_messages(value):
         raise RowError("bad prompt: expected text, or messages with a role and a content")
     return [_message(item, number) for number, item in enumerate(value)]
-
-
-def parse_nested(text: str, cause: str) -> Any:
-    """A value that is written in a cell as JSON, or as Python prints it."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(text.strip())
-    raise RowError(f"{cause}: {text[:40]!r}... is not valid JSON")
 
 
 def text_of(message: Message) -> str:

@@ -46,7 +46,7 @@ initialization_commands: []
 setup_commands:
   - >-
     pip install 'ray[data,serve]==2.61.0' torch==2.13.0 transformers==5.27.1
-    pyarrow==27.0.0 typer==0.29.5 rich==15.0.0
+    pyarrow==27.0.0 typer==0.29.5 rich==15.0.0 chardet==6.0.0.post1
 head_setup_commands: []
 worker_setup_commands: []
 head_start_ray_commands:

@@ -163,6 +163,7 @@ def test_arrow_files_and_saved_datasets(tmp_path):
     )
     datasets.load_from_disk(tmp_path / "saved")["test"].map(lambda _: {"prompt": "a cache"})
     assert rows_of(tmp_path / "saved", split="test") == rows_of(tmp_path / "saved/test") == ROWS
+    assert rows_of(tmp_path / "saved", split="all") == ROWS[:1] + ROWS
     with pytest.raises(UsageError, match=r"several splits \(train, test\)"):
         read(tmp_path / "saved")
     with pytest.raises(UsageError, match="no split 'dev'; it has train, test"):
@@ -175,13 +176,6 @@ def save_splits(folder, **splits):
     folder.mkdir(parents=True)
     for name, rows in splits.items():
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{name}-00000-of-00001.parquet")
-
-
-def test_a_folders_splits_are_told_by_their_names(tmp_path, caplog):
-    save_splits(tmp_path / "data", train=ROWS[:1], auxiliary_train=ROWS[1:2], test=ROWS)
-    assert rows_of(tmp_path, split="train") == ROWS[:1]
-    assert rows_of(tmp_path, split="auxiliary_train") == ROWS[1:2]
-    assert len(rows_of(tmp_path)) == 5 and "Reading test and train of" in caplog.text
 
 
 @pytest.mark.parametrize("path", ["set", "set@main/data", "set/data/test-*.parquet"])
@@ -231,8 +225,11 @@ def test_omnivoices_manifest_of_tar_shards(cli, tmp_path):
     assert samples("set/data.lst", "b") == samples("set", "c") == expected
     label_file.write_text(label_file.read_text().replace("Say", "Sing"))
     assert "shard-0.tar has changed" in samples("set/data.lst", "b")
+    for split in ("train", "dev"):
+        (tmp_path / f"set/{split}.lst").write_text("audios/shard-0.tar txts/shard-0.jsonl 4 1.5\n")
+    assert "several splits (dev, train)" in samples("set", "d")
     (tmp_path / "set/data.lst").write_text("audios/shard-0.tar txts/shard-0.jsonl 5 1.5\n")
-    assert "holds 4 samples, but its manifest says 5" in samples("set", "d")
+    assert "holds 4 samples, but its manifest says 5" in samples("set/data.lst", "d")
 
 
 OPTIONS = ["a letter", "a parcel", "a refund", "a train"]

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import datasets
 import duckdb
@@ -64,6 +65,12 @@ TEXT_FILES = {
     "utf16.jsonl": LINES.encode("utf-16"),
     "lines.json": LINES.replace('"prompt"', '"Prompt"').encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
+    "tabs.txt": delimited(delimiter="\t").encode("utf-16"),
+    "commas.TXT": delimited().encode(),
+    "lines.txt": LINES.encode("utf-16"),
+    "part-00000": LINES.encode(),
+    "zipped.csv.xz": lzma.compress(delimited().encode()),
+    "zipped.jsonl.lz4": pa.compress(LINES.encode(), "lz4", asbytes=True),
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
 }
 
@@ -158,7 +165,8 @@ def test_a_row_with_too_many_cells_fails_alone(tmp_path):
         ("a.json", '[{"prompt": "a"},', "line 1 column 18"),
         ("a.json", '{\n"prompt": "a",\n', "line 3 column 1"),
         ("a.json", "1\n2", "one JSON object a line"),
-        ("a.xlsx", "PK", "no file named as Parquet"),
+        ("a.xlsx", "PK", "a.xlsx: it is not Parquet"),
+        ("a.jsonl.xz", "torn", "cannot read .*a.jsonl.xz"),
     ],
 )
 def test_an_unusable_file_gets_its_cause_named(name, content, message, tmp_path):

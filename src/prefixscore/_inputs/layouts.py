@@ -4,11 +4,13 @@ import json
 import logging
 import posixpath
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from prefixscore._errors import UsageError
+from prefixscore._inputs.formats import may_be_data
 from prefixscore._inputs.formats.text import UTF_8, open_text
 from prefixscore._inputs.locations import InputFile, Location, find_files
-from prefixscore._inputs.splits import check_split, files_by_split
+from prefixscore._inputs.splits import ALL, chosen_splits, files_by_split
 
 _log = logging.getLogger(__name__)
 
@@ -21,28 +23,41 @@ class Layout:
     labels: dict[str, tuple[Location, int]] = field(default_factory=dict)
     """For each tar that a manifest lists, its labels and its number of samples."""
 
+    @cached_property
+    def suffixes(self) -> set[str]:
+        return {file.location.suffix for file in self.files}
+
 
 def find_layout(source: Location, output: Location | None, split: str | None) -> Layout:
     files = find_files(source, output)
     by_name = {posixpath.relpath(f.location.path, source.path): f for f in files}
     if "dataset_dict.json" in by_name:
-        names = _read_json(source / "dataset_dict.json")["splits"]
-        inner = find_layout(source / check_split(split, names, source), output, None)
-        return replace(inner, is_split=True)
+        names = chosen_splits(split, _read_json(source / "dataset_dict.json")["splits"], source)
+        inner = [find_layout(source / name, output, None) for name in names]
+        return Layout([file for layout in inner for file in layout.files], True)
     if {"state.json", "dataset_info.json"} <= by_name.keys():  # its other files are caches
         listed = _read_json(source / "state.json")["_data_files"]
         return Layout([InputFile(source / entry["filename"]) for entry in listed])
-    manifests = [file.location for file in files if file.location.path.endswith(".lst")]
-    if manifests and (len(manifests) == len(files) or any(n.endswith(".tar") for n in by_name)):
-        shards = [shard for manifest in manifests for shard in _listed_shards(manifest)]
-        return Layout([InputFile(s[0]) for s in shards], labels={s[0].path: s[1:] for s in shards})
+    if "." not in by_name:  # INPUT is not itself a file
+        others = [by_name.pop(n) for n in list(by_name) if not may_be_data(by_name[n].location)]
+        if others:
+            more = f" and {len(others) - 1} more" if others[1:] else ""
+            _log.warning("Skipping %s%s: documents, code or media.", others[0].location, more)
+    manifests = {name: f for name, f in by_name.items() if f.location.path.endswith(".lst")}
+    if manifests and (manifests == by_name or any(name.endswith(".tar") for name in by_name)):
+        chosen = _of_split(manifests, split, source)
+        shards = [shard for file in chosen.files for shard in _listed_shards(file.location)]
+        labels = {shard[0].path: shard[1:] for shard in shards}
+        return replace(chosen, files=[InputFile(shard[0]) for shard in shards], labels=labels)
+    return _of_split(by_name, split, source)
 
+
+def _of_split(by_name: dict[str, InputFile], split: str | None, source: Location) -> Layout:
     splits = files_by_split(by_name, split)
-    if split in splits or (len(splits) > 1 and (split or source.scheme == "hf")):
-        return Layout([by_name[name] for name in splits[check_split(split, splits, source)]], True)
-    if len(splits) > 1:
-        _log.warning("Reading %s of %s as one; --split takes one.", " and ".join(splits), source)
-    return Layout(files)
+    if split == ALL or (split not in splits and len(splits) < 2):
+        return Layout(list(by_name.values()))
+    [chosen] = chosen_splits(split, splits, source)
+    return Layout([by_name[name] for name in splits[chosen]], True)
 
 
 def _read_json(location: Location) -> dict:

@@ -1,6 +1,7 @@
 """Local paths and object-store URLs, and the data files that an INPUT names."""
 
 import glob
+import lzma
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,14 @@ from prefixscore._errors import UsageError, first_line
 _URL = re.compile(r"([a-z][a-z0-9+]*)://(?:([^/]*@))?([^?]*)(?:\?(.*))?")
 _HIDDEN = re.compile(r"/(?=[._][^/=]*(?:/|$))")  # but _key=value is a partition
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSIONS = {
+    **dict.fromkeys([".gz", ".gzip"], "gzip"),
+    **dict.fromkeys([".zst", ".zstd"], "zstd"),
+    **dict.fromkeys([".xz", ".lzma"], "xz"),
+    ".bz2": "bz2",
+    ".lz4": "lz4",
+    ".br": "brotli",
+}
 SHARE_ADVICE = "use s3:// or gs://, or a folder that is mounted at the same path on every node"
 
 
@@ -37,6 +45,16 @@ class Location:
     def is_local(self) -> bool:
         return not self.scheme
 
+    @property
+    def suffix(self) -> str:
+        """That of its format, in lower case: ".csv" for `a.CSV.gz`."""
+        rest, suffix = os.path.splitext(self.path.lower())
+        return os.path.splitext(rest)[1] if suffix in COMPRESSIONS else suffix
+
+    def resolved(self) -> str:
+        """One name for it, whatever links lead there."""
+        return os.path.realpath(self.path) if self.is_local else f"{self.scheme}://{self.path}"
+
     def info(self) -> pafs.FileInfo:
         return self.fs.get_file_info(self.path)
 
@@ -47,6 +65,8 @@ class Location:
     def open(self) -> pa.NativeFile:
         """Its bytes, decompressed as its name says."""
         codec = COMPRESSIONS.get(os.path.splitext(self.path.lower())[1])
+        if codec == "xz":  # which Arrow lacks
+            return pa.PythonFile(lzma.open(self.fs.open_input_stream(self.path)), "r")
         return self.fs.open_input_stream(self.path, compression=codec)
 
     def stamp(self) -> tuple[int, ...] | None:
@@ -114,6 +134,8 @@ def find_files(source: Location, output: Location | None) -> list[InputFile]:
         if fixed == len(parts):
             raise UsageError(f"the input {source} does not exist")
 
+    if output and f"{source}/".startswith(f"{output}/"):
+        output = None  # its files are asked for by name
     files = {}
     matches = [info] if fixed == len(parts) else _glob(source)
     for match in matches:  # a folder stands for all the files in it

@@ -8,9 +8,10 @@ class InputOptions:
     """How an INPUT is read."""
 
     encoding: str | None = option(
-        None, help="The encoding of the text files, such as cp1251. Default: a guess for each."
+        None,
+        help="The encoding of text files that are not Unicode, such as cp1251. Default: a guess.",
     )
-    split: str | None = option(None, help="The split to read, if the input has several.")
+    split: str | None = option(None, help="The split to read, or all, if the input has several.")
     no_header: bool = option(False, help="CSV has no header; its columns are column_1, and so on.")
     limit: int | None = option(None, minimum=1, help="Read only the first N rows.")
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice
+from lzma import LZMAError
 from tarfile import TarError
 from typing import Any
 
@@ -17,14 +18,15 @@ import pyarrow as pa
 
 from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.columns import conform, unify
-from prefixscore._inputs.formats import FORMATS, Scan, scanner_for
+from prefixscore._inputs.formats import ANY_TEXT, FORMATS, Scan, scanner_for
+from prefixscore._inputs.formats.delimited import DelimitedShard
 from prefixscore._inputs.formats.parquet import scan_parquet
 from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
 from prefixscore._inputs.formats.webdataset import scan_tar
 from prefixscore._inputs.layouts import Layout, find_layout
 from prefixscore._inputs.locations import SHARE_ADVICE, InputFile, Location
 from prefixscore._inputs.options import InputOptions
-from prefixscore._inputs.splits import check_split
+from prefixscore._inputs.splits import chosen_splits
 from prefixscore._inputs.spread import Spread, in_threads
 from prefixscore._table.column_names import loose, splits_of
 from prefixscore._table.rows import READ_ERROR
@@ -33,6 +35,7 @@ from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 8
+_UNREADABLE = OSError, EOFError, ValueError, RecursionError, csv.Error, LZMAError, TarError
 
 Stamp = tuple[int, ...]
 
@@ -168,12 +171,12 @@ def scan_inputs(
 
     files = [scanned for scanned in scans if scanned]
     if not files:
-        raise UsageError(f"the input {source} has no file named as {FORMATS}")
+        raise UsageError(f"the input {source} has no file of {FORMATS}")
     if wanted.split and not (layout.is_split or all(f.shard.is_split for f in files)):
-        check_split(wanted.split, [], source)
+        chosen_splits(wanted.split, [], source)
     notes = defaultdict(list)
     for file, scanned in zip(layout.files, scans, strict=False):
-        for note in scanned.shard.notes if scanned else [f"Skipping {{}}: not {FORMATS}."]:
+        for note in scanned.shard.notes if scanned else ["Skipping {}, which is not a table."]:
             notes[note].append(file.location)
     for note, (first, *others) in islice(notes.items(), _MOST_NOTES):
         _log.warning("%s", note.format(f"{first} and {len(others)} more" if others else first))
@@ -222,7 +225,7 @@ class _Unscanned:
 
 
 def _scan_all(layout: Layout, wanted: Wanted, spread: Spread) -> list[ScannedFile | None]:
-    """None for a file of no known format. It stops at the file that reaches a limit."""
+    """None for a text file that is not a table. It stops at the file that reaches a limit."""
     if wanted.limit is None:
         return _scan(layout.files, layout, wanted, spread)
     scans, left = [], wanted.limit
@@ -246,24 +249,39 @@ def _scan(
 ) -> list[ScannedFile | None]:
     """Parquet's footers are read here. The other formats must be read through."""
     found = in_threads(partial(_identify, layout), files)
-    footed = [one for one in found if one and one.scan is scan_parquet]
-    others = [one for one in found if one and one.scan is not scan_parquet]
+    footed = [one for one in found if one.scan is scan_parquet]
+    others = [one for one in found if one.scan is not scan_parquet]
     scan = partial(_Unscanned.scanned, wanted=wanted)
     size = sum(stamp[0] for one in others for _, stamp in one.stamps)
     scanned = [*in_threads(scan, footed), *spread(scan, others, size)]
-    by_path = {one.file.location.path: one for one in scanned}
+    by_path = {one.file.location.path: one for one in scanned if _is_table(one, layout, wanted)}
     return [by_path.get(file.location.path) for file in files]
 
 
-def _identify(layout: Layout, file: InputFile) -> _Unscanned | None:
+def _is_table(scanned: ScannedFile, layout: Layout, wanted: Wanted) -> bool:
+    """Among other files, one such as `labels.txt` is one only if it has a table's header."""
+    location, shard = scanned.file.location, scanned.shard
+    if location.suffix not in ANY_TEXT or not isinstance(shard, DelimitedShard):
+        return True
+    if len(layout.files) == 1 or (shard.delimiter == "\t" and len(shard.schema) > 1):
+        return True
+    if wanted.no_header and len(layout.suffixes) > 1:
+        raise UsageError(
+            f"with --no-header, nothing tells whether {location} holds rows; name the files to "
+            "read with a glob such as 'FOLDER/*.csv'"
+        )
+    return wanted.found_in(scanned.schema.names) > 0
+
+
+def _identify(layout: Layout, file: InputFile) -> _Unscanned:
     locations, stamps = [file.location], []
     with reading(file.location):
-        scan: Scan | None
+        scan: Scan
         if listed := layout.labels.get(file.location.path):
             scan = partial(scan_tar, labels=listed[0], listed=listed[1])
             locations.append(listed[0])
-        elif not (scan := scanner_for(file.location)):
-            return None
+        else:
+            scan = scanner_for(file.location)
         for location in locations:
             if not (stamp := location.stamp()):
                 raise UsageError(f"cannot read {location}: there is no such file")
@@ -290,5 +308,5 @@ def reading(location: Location) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (OSError, ValueError, RecursionError, csv.Error, TarError, pa.ArrowException) as error:
+    except (*_UNREADABLE, pa.ArrowException) as error:
         raise UsageError(f"cannot read {location}: {first_line(error)}") from error

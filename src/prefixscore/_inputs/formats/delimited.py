@@ -108,7 +108,9 @@ def scan_delimited(location: Location, wanted: Wanted) -> Shard:
     encoding, guessed = encoding_of(location, wanted.encoding)
     with open_text(location, encoding) as text:
         lines = [line[:_LONGEST_HEADER] for line in islice(text, _LINES_SEARCHED_FOR_HEADER)]
-    delimiters = "\t,;|" if ".tsv" in location.path.lower() else ",;\t|"
+    delimiters = ",;\t|" if location.suffix == ".csv" else "\t,;|"
+    if wanted.no_header and location.suffix not in (".csv", ".tsv"):
+        delimiters = "\t"  # its lines may be sentences, each with a comma
     find = _without_header if wanted.no_header else _find_header
     header_lines, delimiter, names = find(lines, delimiters, wanted)
     spaced = len(names) > 1 and _is_spaced(lines[max(header_lines - 1, 0) :][:2], delimiter)

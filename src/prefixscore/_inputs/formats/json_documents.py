@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefixscore._inputs.formats.shard import Wanted
-from prefixscore._inputs.splits import check_split
+from prefixscore._inputs.splits import chosen_splits
 
 DECODER = json.JSONDecoder(
     strict=False, parse_constant=lambda name: None if name == "NaN" else float(name)
@@ -29,7 +29,7 @@ def document_rows(text: str, wanted: Wanted, where: object) -> tuple[list[Any], 
     lists = {key: rows for key, rows in lists.items() if wanted.found_in(rows[0])} or lists
     if len(lists) == 1 and wanted.split not in lists:
         return next(iter(lists.values())), False
-    return lists[check_split(wanted.split, lists, where)], True
+    return [row for name in chosen_splits(wanted.split, lists, where) for row in lists[name]], True
 
 
 def _values(text: str) -> Iterator[Any]:

@@ -13,7 +13,9 @@ class ParquetShard(Shard):
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         with location.fs.open_input_file(location.path) as source:
             # Buffered reads, so that a huge row group is never in memory at once.
-            file = pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            file = pq.ParquetFile(
+                source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
             for group in range(file.num_row_groups):
                 rows = file.metadata.row_group(group).num_rows
                 if start >= rows:

@@ -18,7 +18,7 @@ UTF_8 = "utf-8-sig"  # which reads it with or without a byte-order mark
 
 _log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_CODE_PAGES = ["cp1252", "cp1251", "gb18030", "cp932"]  # a tie goes to the first
+_AS_WINDOWS_WRITES = {"shift_jis": "cp932", "big5": "cp950"}  # these add characters such as ①
 _LINES_SAMPLED, _LONGEST_SAMPLE = 200, 1 << 14
 _Item = TypeVar("_Item")
 
@@ -27,26 +27,6 @@ def open_text(location: Location, encoding: str) -> TextIO:
     """Line ends are left as they are. A byte that does not decode spoils only its own row."""
     errors = "surrogatepass" if encoding.startswith("utf-16") else "surrogateescape"
     return io.TextIOWrapper(_open_bytes(location), encoding, errors, newline="")
-
-
-def guess_encoding(location: Location) -> str:
-    """Unicode, unless most of the first lines that are not ASCII are not Unicode either.
-
-    The library is asked only for a code page, as it takes some UTF-8 for Chinese or Japanese.
-    """
-    with _open_bytes(location) as stream:
-        unicode = codec_name(json.detect_encoding(stream.read(4)))
-    with open_text(location, unicode) as text:
-        pieces = iter(partial(text.readline, _LONGEST_SAMPLE), "")
-        lines = list(islice(filterfalse(str.isascii, pieces), _LINES_SAMPLED))
-    if unicode != UTF_8 or 2 * sum(map(is_damaged, lines)) <= len(lines):
-        return unicode
-
-    from charset_normalizer import from_bytes
-
-    matches = from_bytes("".join(lines).encode(errors="surrogateescape"), cp_isolation=_CODE_PAGES)
-    fits = [(m.chaos, _CODE_PAGES.index(name)) for m in matches for name in m.could_be_from_charset]
-    return _CODE_PAGES[min(fits, default=(0, 0))[1]]
 
 
 def codec_name(encoding: str) -> str:
@@ -62,10 +42,35 @@ def codec_name(encoding: str) -> str:
 
 
 def encoding_of(location: Location, given: str | None) -> tuple[str, str | None]:
-    """The encoding to read with, and a note if that is a guess other than UTF-8."""
-    encoding = codec_name(given) if given else guess_encoding(location)
-    note = f"Reading {{}} as {encoding}. If that is wrong, name the right one with --encoding."
-    return encoding, None if given or encoding == UTF_8 else note
+    """The encoding to read with, and a note if that is a guess.
+
+    A file that is plainly Unicode is read as such, whatever is `given`: one command may read
+    a spreadsheet's CSV and an editor's UTF-8.
+    """
+    given = given and codec_name(given)
+    with _open_bytes(location) as stream:
+        start = stream.read(4)
+    unicode = codec_name(json.detect_encoding(start))
+    if unicode != UTF_8 or start.startswith(codecs.BOM_UTF8):
+        return unicode, None
+    with open_text(location, UTF_8) as text:
+        pieces = iter(partial(text.readline, _LONGEST_SAMPLE), "")
+        lines = list(islice(filterfalse(str.isascii, pieces), _LINES_SAMPLED))
+    damaged = sum(map(is_damaged, lines))
+    if 2 * damaged < len(lines):
+        return UTF_8, None
+    if given or 2 * damaged == len(lines):
+        return given or UTF_8, None
+    guess = _code_page("".join(lines).encode(errors="surrogateescape"), location)
+    return guess, f"Reading {{}} as {guess}. If that is wrong, name the right one with --encoding."
+
+
+def _code_page(sample: bytes, location: Location) -> str:
+    import chardet
+
+    if not (guess := chardet.detect(sample)["encoding"]):
+        raise UsageError(f"cannot tell the encoding of {location}; name it with --encoding")
+    return _AS_WINDOWS_WRITES.get(codec_name(guess), codec_name(guess))
 
 
 def _open_bytes(location: Location) -> io.BufferedReader:

@@ -2,8 +2,9 @@
 
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from typing import Any
@@ -25,7 +26,13 @@ from prefixscore.tasks._score.candidates_file import read_candidates
 from prefixscore.tasks._score.task import ScoreTask
 
 HOW_TO_RESUME = "Finished parts are kept: run the command again, without --overwrite, to resume."
-_FROM_FILES = {"candidates": read_candidates, "questions": read_questions}
+_FROM_FILES: dict[str, Callable[[str, str | None], Any]] = {
+    "candidates": read_candidates,
+    "questions": read_questions,
+    "template": read_text,
+}
+_TURN = threading.RLock()
+"""Ray's connection and settings, and the dtype in which a model loads, belong to the process."""
 
 
 class FailedRowsError(RunError):
@@ -47,7 +54,7 @@ def run(
     """Run or resume a batch job, as the command line does. `task` is `ScoreTask()` by default.
 
     Any flag of the command is a keyword, such as `no_ray=True`. It raises `UsageError` where the
-    command exits with 2, and `RunError` where it exits with 1.
+    command exits with 2, and `RunError` where it exits with 1. Threads take turns.
     """
     if not isinstance(model, str | os.PathLike):
         raise UsageError("a job needs the model's name or folder; save it first, or use Scorer")
@@ -57,6 +64,8 @@ def run(
     flags = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in flags.items()}
     for name, read in _FROM_FILES.items():
         if hasattr(task, name) and (path := flags.pop(f"{name}_file", None)):
+            if flags.get(name) is not None:
+                raise UsageError(f"give either {name} or {name}_file, not both")
             flags[name] = read(path, flags.get("encoding"))
     if task.name.startswith("samples"):
         flags.setdefault("device", "cpu")  # it takes no GPU from a cluster that has some
@@ -70,7 +79,8 @@ def run(
     job, task = JobOptions(**taken(JobOptions)), replace(task, **taken(task))
     if flags:
         raise TypeError(f"run() got an unexpected keyword argument {min(flags)!r}")
-    return run_with_options(os.fspath(input), os.fspath(output), options, task, job)
+    with _TURN:
+        return run_with_options(os.fspath(input), os.fspath(output), options, task, job)
 
 
 def run_with_options(

@@ -2,37 +2,57 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import prefixscore
 from prefixscore import RunError, UsageError
 from prefixscore.tasks import InstructionSamplesTask, ScoreTask
-from tests.batch.jobs import assert_complete, save_rows, written
+from tests.batch.jobs import assert_complete, log_probs, save_rows, written
 from tests.support import CASES, ROOT
 
 QUESTIONS = ROOT / "examples" / "questions.jsonl"
 
-TWICE = """
-import subprocess, sys
+THREADS = """
+import subprocess, sys, threading
+from concurrent.futures import ThreadPoolExecutor
 import psutil, ray
 import prefixscore
+from prefixscore._batch.job import Workload
 
 rows, out, model = sys.argv[1:]
-child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+children, together = [], threading.Barrier(2)
 
 class Watching(prefixscore.tasks.ScoreTask):
     def tally(self, table):
-        return {f"{ray.util.get_node_ip_address()} at nice {psutil.Process().nice()}": 1}
+        from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+        place = f"{ray.util.get_node_ip_address()} at nice {psutil.Process().nice()}"
+        return {f"{place}, token {is_token_auth_enabled()}": 1}
 
     def metrics(self, totals):
         return dict(totals)
 
-for name in "ab":
-    print(*prefixscore.run(rows, out + name, model=model, task=Watching()).metrics)
-    assert not ray.is_initialized() and child.poll() is None
-child.communicate(b"\\n")
+def start_a_child(*_, **__):
+    assert ray.is_initialized()
+    children.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+    return 6
+
+def job(name):
+    together.wait()
+    return prefixscore.run(rows, out + name, model=model, task=Watching())
+
+Workload.rows_per_part = start_a_child
+with ThreadPoolExecutor(2) as pool:
+    for summary in pool.map(job, "ab"):
+        print(*summary.metrics)
+assert not ray.is_initialized()
+psutil.wait_procs(psutil.Process().children(), timeout=0.5)
+running = {p.pid for p in psutil.Process().children(True) if p.status() != psutil.STATUS_ZOMBIE}
+assert len(children) == 2 and running == {child.pid for child in children}, running
 """
 TYPED = """
 from pathlib import Path
@@ -88,6 +108,11 @@ def test_files_and_the_other_commands_flags_are_keywords(tiny_model, tmp_path):
     options = {"model": tiny_model, "no_ray": True, "overwrite": True, "limit": 2}
     prefixscore.run(QUESTIONS, tmp_path / "out", candidates_file=labels, **options)
     assert set(pq.read_table(tmp_path / "out")["best_candidate"].to_pylist()) <= {"yes", "no"}
+    (own := tmp_path / "template.txt").write_text("2 \\times {prompt}")
+    prefixscore.run(QUESTIONS, tmp_path / "out", template_file=own, **options)
+    assert json.dumps(own.read_text()) in (tmp_path / "out/_manifest.json").read_text()
+    with pytest.raises(UsageError, match="either template or template_file"):
+        prefixscore.run(QUESTIONS, tmp_path / "out", template_file=own, template="a", **options)
     template, out = CASES / "chat_templates/plain.jinja", tmp_path / "out"
     prefixscore.run(QUESTIONS, out, chat=True, chat_template=template, **options)
     stored = json.loads((out / "_manifest.json").read_text())["settings"]["chat_template"]
@@ -127,14 +152,29 @@ def test_it_joins_the_programs_ray_and_leaves_it_as_it_was(
 
 
 @pytest.mark.xdist_group("ray")
-def test_a_program_that_imported_ray_gets_a_quiet_cluster_twice(tiny_model, tmp_path):
+def test_two_threads_each_get_a_quiet_guarded_cluster_that_ends_only_its_own_processes(
+    tiny_model, tmp_path
+):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-    command = [sys.executable, "-c", TWICE, QUESTIONS, tmp_path / "out", tiny_model]
-    run = subprocess.run(
-        command, env=environment | {"HOME": tmp_path}, capture_output=True, text=True
-    )
-    assert run.stdout == f"127.0.0.1 at nice {os.nice(0)}\n" * 2, run.stderr
+    environment |= {"HOME": tmp_path, "RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": ""}
+    command = [sys.executable, "-c", THREADS, QUESTIONS, tmp_path / "out", tiny_model]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.stdout == f"127.0.0.1 at nice {os.nice(0)}, token True\n" * 2, run.stderr
+    assert run.returncode == 0, run.stderr
     assert not (tmp_path / ".ray" / "auth_token").exists()
+
+
+def test_threads_with_unlike_dtypes_get_what_each_gets_alone(tiny_model, tmp_path):
+    def job(dtype, name="together"):
+        out = tmp_path / name / dtype
+        prefixscore.run(QUESTIONS, out, model=tiny_model, no_ray=True, dtype=dtype)
+        return log_probs(pq.read_table(out))
+
+    dtypes = "bfloat16", "float32", "float16"
+    with ThreadPoolExecutor(len(dtypes)) as pool:
+        together = list(pool.map(job, dtypes))
+    assert torch.get_default_dtype() == torch.float32
+    assert together == [job(dtype, "alone") for dtype in dtypes]
 
 
 def test_a_users_script_passes_mypy_strict(tmp_path):

@@ -37,27 +37,29 @@ def connected(metrics_port: int | None = None, logical_gpus: int = 0) -> Iterato
     os.environ.setdefault("RAY_DATA_DOWNSTREAM_CAPACITY_OBJECT_STORE_BUDGET_UTIL_THRESHOLD", "0")
     if private:
         os.environ.update(QUIET_ENVIRONMENT)
-        # With no token given, Ray would store one in the user's home.
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        # Its ports unpickle what they are sent, and any user of the machine can reach them.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_ENABLE_K8S_TOKEN_AUTH="false")
+        if not os.environ.get("RAY_AUTH_TOKEN", "").strip():  # Ray would store one in the home
+            os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, other work starves them
 
     import ray
 
-    not_ours = _descendants()
+    nodes: list[Any] = []
     try:
         with _keeping_sigterm_handler(), _stderr_discarded():
-            _start_private(metrics_port, logical_gpus) if private else _join(address)
+            _start_private(metrics_port, logical_gpus, nodes) if private else _join(address)
         yield private
     finally:
-        started = _descendants() - not_ours if private else set()
+        started = [process for node in nodes for process in _processes_of(node)]
         ray.shutdown()
         for process in started:  # Ray leaves its agents and workers to notice by themselves
             with contextlib.suppress(Exception):
                 process.kill()
 
 
-def _start_private(metrics_port: int | None, logical_gpus: int) -> None:
+def _start_private(metrics_port: int | None, logical_gpus: int, nodes: list[Any]) -> None:
+    """Its node is added to `nodes` early, so that a start that is interrupted can be undone."""
     import ray
     from ray._private import ray_constants
     from ray._private.node import Node
@@ -70,7 +72,7 @@ def _start_private(metrics_port: int | None, logical_gpus: int) -> None:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray declares no more than this lists
     # Ray starts its dashboard process even when told not to, and that process asks cloud
     # metadata addresses where it runs.
-    with mock.patch.object(Node, "start_api_server"):
+    with mock.patch.object(Node, "start_api_server", lambda node, **_: nodes.append(node)):
         ray.init(
             address="local",
             num_gpus=logical_gpus or None,
@@ -105,10 +107,14 @@ def _stderr_discarded() -> Iterator[None]:
         os.close(ours)
 
 
-def _descendants() -> set[Any]:
+def _processes_of(node: Any) -> Iterator[Any]:
+    """Those that Ray started, and theirs. The program that called us may have others."""
     import psutil  # comes with Ray
 
-    return set(psutil.Process().children(recursive=True))
+    for _, started in node.live_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield (process := psutil.Process(started.pid))
+            yield from process.children(recursive=True)
 
 
 @contextlib.contextmanager

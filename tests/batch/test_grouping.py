@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,13 @@ def test_there_is_no_hint_where_the_cache_or_the_order_does_the_work(score, shuf
     assert "Hint" not in score(tmp_path / "in.parquet", *FLAGS[1:], "--overwrite").out
 
 
+def test_a_prompt_of_no_columns_leaves_the_order_as_it_is(score, tmp_path):
+    rows = save_rows(tmp_path / "in.parquet", 9)
+    for flags in (["--group-prefixes"], []):
+        assert score(rows, "--template=", "--rows-per-part=4", "--overwrite", *flags).status == 0
+        assert pq.read_table(tmp_path / "out")["id"].to_pylist() == list(range(9))
+
+
 def test_the_hints_sample_is_read_by_a_worker(score, shuffled, monkeypatch):
     readers, read = set(), OutputFolder.read_part
     monkeypatch.setattr(
@@ -112,6 +120,48 @@ def test_a_job_that_dies_at_any_write_resumes_in_the_same_order(
         max((tmp_path / "out").glob(".prefixscore-*"), key=os.path.getsize).unlink()
     assert score(shuffled, *FLAGS).status == 0 and kept.items() <= written(tmp_path / "out").items()
     assert_same(tmp_path / "out", tmp_path / "undisturbed")
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 4] ^= 1
+    file.write_bytes(data)
+
+
+def swap_two_runs(listing):
+    stored = json.loads(listing.read_text())
+    listing.write_text(json.dumps(stored | {"runs": stored["runs"][::-1]}))
+
+
+SORT_DAMAGE = {
+    "a bit flipped": lambda runs, _: flip_a_bit(runs[-1]),
+    "cut short": lambda runs, _: runs[-1].write_bytes(runs[-1].read_bytes()[:-50]),
+    "one run copied over another": lambda runs, _: runs[0].write_bytes(runs[1].read_bytes()),
+    "their list in another order": lambda _, listing: swap_two_runs(listing),
+    "their list not a list": lambda _, listing: listing.write_text("7"),
+}
+
+
+def test_a_damaged_sort_is_made_again_and_a_sound_one_is_not(
+    score, shuffled, tmp_path, monkeypatch
+):
+    score(shuffled, *FLAGS, output=tmp_path / "undisturbed")
+    monkeypatch.setattr(grouping, "BATCH_ROWS", 60)
+    monkeypatch.setattr(grouping, "_BYTES_IN_A_TABLE", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(OutputFolder, "remove_temporaries", lambda _: None)
+        score(shuffled, *FLAGS, output=(killed := tmp_path / "killed"))
+    for name in ("_SUCCESS", "_summary.json", "part-00001.parquet", "part-00007.parquet"):
+        (killed / name).unlink()
+    sorts, sort = [], executor.sort_in_process
+    monkeypatch.setattr(executor, "sort_in_process", lambda job: sorts.append(job) or sort(job))
+    for count, (name, damage) in enumerate({"sound": None, **SORT_DAMAGE}.items()):
+        out = shutil.copytree(killed, tmp_path / name)
+        listing, *runs = sorted(out.glob(".prefixscore-*"), key=os.path.getsize)
+        if damage:
+            damage(runs, listing)
+        assert score(shuffled, *FLAGS, output=out).status == 0 and len(sorts) == count, name
+        assert_same(out, tmp_path / "undisturbed")
 
 
 def test_ray_sorts_alike_though_a_worker_dies_and_the_driver_reads_no_rows(

@@ -39,23 +39,23 @@ def test_the_output_opens_in_the_usual_tools(score, rows, out, scorer):
     assert duckdb.sql(f"select count(best) from '{out}/*.parquet'").fetchall() == [(20,)]
     manifest = json.loads((out / "_manifest.json").read_text())
     described = [manifest[key] for key in ("format_version", "dtype", "mode", "kernel")]
-    assert described == [3, "float32", "shared", "tiled"]
+    assert described == [4, "float32", "shared", "tiled"]
     assert re.search("^Kernel +tiled$", run.out, re.M)
     assert "20 of 20 rows" in run.err
 
 
 def test_bad_rows_fail_alone_and_are_counted(score, tmp_path, out, scorer):
-    prompts = ["Good", None, "None", "long " * 600, "Empty", "Null inside"]
-    candidates = [[" a", " b"], [" a"], [], [" a"], [""], [" a", None]]
+    prompts = ["Good", None, "None", "long " * 600, "Empty", "Only null"]
+    candidates = [[" a", " b"], [" a"], [], [" a"], [""], [None]]
     pq.write_table(pa.table({"prompt": prompts, "candidates": candidates}), tmp_path / "in.parquet")
     run = score(tmp_path / "in.parquet")
     good, *bad = pq.read_table(out).to_pylist()
-    causes = ["null prompt", "no candidates", "too long", "empty candidates", "bad candidates"]
+    causes = ["null prompt", "no candidates", "too long", "empty candidates", "empty candidates"]
     assert [row["error"].split(":")[0] for row in bad] == causes
     assert all(row["scores"] is None and row["best"] is None for row in bad)
     assert (good["error"], good["best"]) == (None, scorer.score("Good", [" a", " b"]).best)
     assert run.status == 0 and "1 done, 5 failed" in run.out
-    assert all(f"1 {cause}" in run.out for cause in causes)
+    assert all(f"{causes.count(cause)} {cause}" in run.out for cause in causes)
     assert score(tmp_path / "in.parquet", "--strict").status == 1
 
 

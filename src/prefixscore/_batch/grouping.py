@@ -2,12 +2,14 @@
 
 A file is named after its content, and their list is written last. So a kill during the sort
 leaves nothing that could be mistaken for the result, and the next sort gives the same order.
+Each has a checksum, so damage costs only another sort.
 """
 
 import hashlib
 import json
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -15,14 +17,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from prefixscore._batch.executor import Workers
 from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import OutputFolder, temporary_name
 from prefixscore._batch.sorting import KEY
 from prefixscore._batch.totals import Totals
-from prefixscore._errors import RunError
+from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore._inputs.columns import conform
 from prefixscore._inputs.formats.parquet import ParquetShard
 from prefixscore._inputs.formats.shard import BATCH_ROWS
@@ -45,14 +47,15 @@ class Grouping:
     manifest: Manifest
 
     def rows(self, workers: Workers) -> Inputs:
-        """The input in its sorted order. An earlier run's sort is used, if all of it is there."""
-        listing = self._name()
-        runs = self.output.read_json(listing) or []
-        if not (files := self._files(runs)):
+        """The input in its sorted order. An earlier run's sort is used, if all of it is sound."""
+        name = self._name()
+        listing = self.output.read_json(name) or {}
+        is_sound = is_sealed(listing) and listing.get("name") == name
+        if not (files := is_sound and self._files(listing["runs"], workers)):
             runs = self._checked([r for t in workers.executor.sort(self) for r in t.to_pylist()])
-            self.output.write(listing, json.dumps(runs).encode())
-            if not (files := self._files(runs)):
-                raise RunError(f"the sorted rows in {self.output.location} are gone")
+            self.output.write(name, json.dumps(sealed({"name": name, "runs": runs})).encode())
+            if not (files := self._files(runs, workers)):
+                raise RunError(f"the sorted rows in {self.output.location} are gone or damaged")
         return Inputs(files, self.inputs.schema)
 
     def spans(self, most: int) -> list[range]:
@@ -76,10 +79,8 @@ class Grouping:
         # Ray drops the fields' metadata, which marks JSON text.
         fields = [field.with_type(run.field(field.name).type) for field in self.inputs.schema]
         rows = pa.table(run.select(self.inputs.schema.names).columns, schema=pa.schema(fields))
-        sink, name = pa.BufferOutputStream(), self._name(first, last, len(run))
-        rows = conform(rows, self.inputs.schema)
-        pq.write_table(rows, sink, row_group_size=4 * BATCH_ROWS, compression="zstd")
-        self.output.write(name, sink.getvalue())
+        rows, name = conform(rows, self.inputs.schema), self._name(first, last, len(run))
+        self.output.write_table(name, self._identity, rows, row_group_size=4 * BATCH_ROWS)
         receipt = {"name": name, "rows": len(run), "decoded_bytes": rows.nbytes}
         return pa.Table.from_pylist([receipt | {"first": first, "last": last}])
 
@@ -90,7 +91,7 @@ class Grouping:
             raise RunError("the sort did not give each row once")
         return [{key: run[key] for key in ("name", "rows", "decoded_bytes")} for run in runs]
 
-    def _files(self, runs: list[dict[str, Any]]) -> list[ScannedFile] | None:
+    def _files(self, runs: list[dict[str, Any]], spread: Spread) -> list[ScannedFile] | None:
         files = []
         for run in runs:
             if not (stamp := (location := self.output.location / run["name"]).stamp()):
@@ -99,7 +100,9 @@ class Grouping:
                 rows=run["rows"], schema=self.inputs.schema, decoded_bytes=run["decoded_bytes"]
             )
             files.append(ScannedFile(InputFile(location), shard, [(location, stamp)]))
-        return files
+        is_sound = partial(_is_sound, self.output, self._identity)
+        size = sum(file.stamps[0][1][0] for file in files)
+        return files if all(spread(is_sound, [run["name"] for run in runs], size)) else None
 
     def _name(self, *content: object) -> str:
         text = json.dumps([self._identity, *content])
@@ -112,8 +115,15 @@ class Grouping:
             self.manifest.settings,
             self.manifest.columns,
             self.columns,
+            self.manifest.rules,
         ]
         return hashlib.sha256(json.dumps(decides).encode()).hexdigest()
+
+
+def _is_sound(output: OutputFolder, job: str, name: str) -> bool:
+    with suppress(UsageError), output.open_table(name, job):
+        return True
+    return False
 
 
 def grouping_hint(

@@ -5,17 +5,22 @@ import logging
 from collections.abc import Callable
 from dataclasses import astuple, replace
 from datetime import datetime
-from functools import partial
 from typing import Any
 
-from prefixscore._batch.corrections import check_same_rules, in_format_of
 from prefixscore._batch.executor import Executor, Workers
 from prefixscore._batch.grouping import Grouping, grouping_hint
-from prefixscore._batch.manifest import FORMAT_VERSION, Manifest
+from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.options import JobOptions
 from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
 from prefixscore._batch.parts import Workload
-from prefixscore._batch.resume import can_resume, check_free, take_stock
+from prefixscore._batch.resume import (
+    can_resume,
+    check_free,
+    check_inputs_are_safe,
+    check_no_strays,
+    check_same_rules,
+    take_stock,
+)
 from prefixscore._batch.stages import Plan, read_receipt
 from prefixscore._batch.summary import store_summary
 from prefixscore._batch.totals import Totals
@@ -43,10 +48,13 @@ def run_job(
     """Run or resume a job. `on_progress` gets the totals so far and the number of all rows."""
     output = OutputFolder(parse_location(destination))
     earlier = None if options.overwrite else output.read_manifest()
+    if earlier and SUCCESS not in output.names():
+        check_same_rules(earlier, output)
     spelt = earlier.columns if earlier else ()
     inputs = scan_inputs(
         parse_location(source), task, output.location, options=options, spelt=spelt, spread=workers
     )
+    check_inputs_are_safe(output, inputs)
     task = fitted_to(task, inputs.schema.names)
     task.check(model)
     whole = {f["path"] for f in (earlier.inputs if earlier else ()) if IN_RANGES not in f["sha256"]}
@@ -56,13 +64,14 @@ def run_job(
         stored, totals, pending = output.read_manifest(), Totals(), None
         if stored is None:
             check_free(output, overwrite=options.overwrite)
-        elif not options.overwrite and can_resume(stored, manifest, output):
-            manifest, task = stored, in_format_of(stored, task)
-            totals, pending = take_stock(output, manifest, task, workers)
+        else:
+            check_no_strays(output, stored)
+            if not options.overwrite and can_resume(stored, manifest, task, output):
+                manifest = stored
+                totals, pending = take_stock(output, manifest, task, workers)
 
-        if pending and manifest.format_version < FORMAT_VERSION:
-            check = partial(check_same_rules, manifest, output, inputs, task)
-            workers(check, [model.pinned(model.options.dtype)], inputs.size)
+        if pending:
+            check_same_rules(manifest, output)
         if pending != []:
             if options.overwrite:
                 output.remove_temporaries()
@@ -94,7 +103,7 @@ def run_job(
                     output, manifest, task.prompt_columns(), totals, workers
                 )
 
-        totals.dtype = manifest.dtype
+        totals.dtype, totals.by_current_rules = manifest.dtype, manifest.is_current
         output.remove_temporaries()
         store_summary(output, manifest, task, totals)
         if SUCCESS not in output.names():

@@ -5,14 +5,18 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from types import GenericAlias
+from typing import Any, get_origin, get_type_hints
 
 from prefixscore._errors import UsageError
+from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore._options import flag
 
-FORMAT_VERSION = 3
-"""Version 1 has no `kernel` and no `encoding` of an input. Versions 1 and 2 have no `began`, no
-summary and no `best_candidate`, and hash every file whole. See corrections.py."""
+FORMAT_VERSION = 4
+"""Before 4, no file has a checksum and there are no `rules`. Before 3 there is no `began` and no
+summary, and every input is hashed whole. Version 1 has no `kernel` and no `encoding`."""
+RULES = 1
+"""Raise this with any change to what a row's results are. No job is finished under other rules."""
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -36,6 +40,16 @@ class Manifest:
     began: str | None = None
     """The local time that chat templates print."""
     format_version: int = FORMAT_VERSION
+    rules: int = RULES
+
+    @property
+    def is_current(self) -> bool:
+        """Whether this release would write the same parts."""
+        return (self.format_version, self.rules) == (FORMAT_VERSION, RULES)
+
+    @property
+    def has_checksums(self) -> bool:
+        return self.format_version >= 4
 
     @cached_property
     def rows(self) -> int:
@@ -48,6 +62,14 @@ class Manifest:
     def rows_of(self, part: int) -> range:
         return range(part * self.rows_per_part, min((part + 1) * self.rows_per_part, self.rows))
 
+    def origin_of(self, row: int) -> tuple[str, int]:
+        """The input that holds a row, and the row's number there."""
+        for file in self.inputs:
+            if row < file["rows"]:
+                break
+            row -= file["rows"]
+        return file["path"], row
+
     @cached_property
     def job_id(self) -> str:
         """Stamped on each part, so that a late write by a dead job is never taken for ours."""
@@ -57,27 +79,38 @@ class Manifest:
             identity.append(self.format_version)
         if self.began:
             identity.append(self.began[:10])
+        if self.rules:
+            identity.append(self.rules)
         text = json.dumps(identity, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def to_json(self) -> bytes:
         fields = {"format_version": self.format_version, **asdict(self)}
-        if self.format_version == 1:
-            del fields["kernel"]
-        if self.format_version < 3:
-            del fields["began"]
-        return json.dumps(fields, indent=1).encode()
+        return json.dumps(sealed(fields), indent=1).encode()
 
     @staticmethod
     def from_json(data: bytes, where: str) -> "Manifest":
         try:
             fields = json.loads(data)
-            version = fields["format_version"]
-            if version in range(1, FORMAT_VERSION + 1):
-                return Manifest(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{where} is damaged, or is not prefixscore's") from error
+            if (version := fields["format_version"]) <= FORMAT_VERSION:
+                return Manifest._checked(fields)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise UsageError(
+                f"{where} is damaged, or is not prefixscore's; restore it, or run the job into "
+                "a new folder"
+            ) from error
         raise UsageError(f"{where} has format version {version}; a newer prefixscore wrote it")
+
+    @staticmethod
+    def _checked(fields: dict[str, Any]) -> "Manifest":
+        entries: dict[str, Any] = {"rules": 0} | fields
+        entries.pop("checksum", None)
+        manifest = Manifest(**entries)
+        if (manifest.has_checksums or "checksum" in fields) and not is_sealed(fields):
+            raise ValueError("its checksum does not match")
+        if not (_has_its_types(manifest) and manifest.rows_per_part > 0 and manifest.rows > 0):
+            raise ValueError("its entries make no sense")
+        return manifest
 
 
 def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
@@ -99,8 +132,7 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
         yield _changed("--dtype", stored.dtype, asked.dtype)
     for name in sorted(stored.settings.keys() | asked.settings.keys()):
         before, now = stored.settings.get(name), asked.settings.get(name)
-        # An option newer than the manifest is absent there, which means off.
-        if before != now and (name in stored.settings or now):
+        if before != now:
             yield _changed(flag(_FROM_FILES.get(name, name)), before, now)
 
     before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
@@ -119,6 +151,19 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
                 yield _changed(
                     f"the column {name}", stored.columns.get(name), asked.columns.get(name)
                 )
+
+
+def _has_its_types(manifest: Manifest) -> bool:
+    hints = get_type_hints(Manifest)
+    kinds = {
+        name: get_origin(hint) if isinstance(hint, GenericAlias) else hint
+        for name, hint in hints.items()
+    }
+    return all(isinstance(getattr(manifest, name), kind) for name, kind in kinds.items()) and all(
+        isinstance(file[name], kind)
+        for file in manifest.inputs
+        for name, kind in (("path", str), ("rows", int), ("sha256", str))
+    )
 
 
 def _changed(what: str, before: object, now: object) -> str:

@@ -1,25 +1,42 @@
 """What is in OUTPUT already: whether this job may go on there, and which of its parts are done."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from prefixscore._batch.manifest import FORMAT_VERSION, Manifest, differences
+from prefixscore._batch.manifest import Manifest, differences
+from prefixscore._batch.options import JobOptions
 from prefixscore._batch.output import SUCCESS, SUMMARY, OutputFolder
 from prefixscore._batch.totals import Totals, totals_of
 from prefixscore._engine.paths import Method
 from prefixscore._errors import UsageError
+from prefixscore._inputs.scan import Inputs
 from prefixscore._inputs.spread import Spread
 from prefixscore._table.task import Task
+from prefixscore._text.escapes import expand_escapes
+
+_TYPED = "template", "baseline", "candidate"
 
 
-def can_resume(stored: Manifest, asked: Manifest, output: OutputFolder) -> bool:
+def check_same_rules(stored: Manifest, output: OutputFolder) -> None:
+    """For a job that has work left. If it has no part yet, it can be replaced instead."""
+    if not stored.is_current and _has_parts(output):
+        raise UsageError(
+            f"{output.location} holds an unfinished job of a release with other rules; "
+            "finish it with that release, or start afresh with --overwrite"
+        )
+
+
+def can_resume(stored: Manifest, asked: Manifest, task: Task[Any], output: OutputFolder) -> bool:
     """A different job is refused, unless it never got as far as writing anything."""
-    finished = SUCCESS in output.names()
-    if finished and stored.format_version < FORMAT_VERSION:  # its input may now be typed otherwise
-        asked = replace(asked, columns=stored.columns)
-    found = list(differences(stored, asked))
-    has_parts = any(name.endswith(".parquet") for name in output.names())
+    # An option that is newer than the stored job had its default there.
+    defaults = {field.name: field.default for field in (*fields(task), *fields(JobOptions))}
+    settings = {name: defaults.get(name) for name in asked.settings} | stored.settings
+    if stored.format_version < 4:  # it holds these as they were typed
+        settings |= {name: _expanded(settings[name]) for name in _TYPED if name in settings}
+    columns = stored.columns if stored.is_current else asked.columns  # types are rules too
+    found = list(differences(replace(stored, settings=settings, columns=columns), asked))
+    has_parts = _has_parts(output)
     if found and has_parts:
         listed = "; ".join(found[:5]) + (f"; and {len(found) - 5} more" if found[5:] else "")
         raise UsageError(
@@ -27,7 +44,24 @@ def can_resume(stored: Manifest, asked: Manifest, output: OutputFolder) -> bool:
             "Choose another OUTPUT, or pass --overwrite to replace it"
         )
     # If its model never ran, its dtype and parts may be meant for a GPU that was not there.
-    return not found and (has_parts or stored.mode is not None)
+    return not found and (has_parts or (stored.is_current and stored.mode is not None))
+
+
+def check_inputs_are_safe(output: OutputFolder, inputs: Inputs) -> None:
+    for location, _ in (stamped for scanned in inputs.files for stamped in scanned.stamps):
+        if output.may_replace(location):
+            raise UsageError(
+                f"the input {location} is one of OUTPUT's own files, so the job would destroy "
+                "it; choose another OUTPUT"
+            )
+
+
+def check_no_strays(output: OutputFolder, stored: Manifest) -> None:
+    if strays := output.stray_parts(stored):
+        raise UsageError(
+            f"{output.location} holds {strays[0]}, which is not one of the job's parts but "
+            "would be read as one; move it away"
+        )
 
 
 def check_free(output: OutputFolder, *, overwrite: bool) -> None:
@@ -51,6 +85,16 @@ def take_stock(
         totals.add(own)
     totals.resumed_rows = totals.rows
     return totals, [part for part, own in enumerate(found) if own is None]
+
+
+def _expanded(setting: Any) -> Any:
+    if isinstance(setting, list):
+        return list(map(_expanded, setting))
+    return expand_escapes(setting) if isinstance(setting, str) else setting
+
+
+def _has_parts(output: OutputFolder) -> bool:
+    return any(name.endswith(".parquet") for name in output.names())
 
 
 def _totals_of_part(

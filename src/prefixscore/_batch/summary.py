@@ -11,10 +11,14 @@ from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.output import SUCCESS, SUMMARY, OutputFolder
 from prefixscore._batch.totals import Totals
 from prefixscore._engine.paths import Method
-from prefixscore._errors import RunError
+from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.checksums import is_sealed, sealed
+from prefixscore._table.gold_task import GOLD_OPTIONS
 from prefixscore._table.task import Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `job`, `checksum` or `gold_labels`."""
+EARLIER_RULES = "Rules", "another release scored these rows; --overwrite scores them by today's"
 _FIRST_MANIFEST_WITH_ONE = 3
 
 Line = tuple[str, str]
@@ -43,7 +47,7 @@ def summary_of(task: Task[Any], totals: Totals, last_lines: Iterable[Line] = ())
 
 
 def summary_document(task: Task[Any], totals: Totals) -> dict[str, Any]:
-    gold = {name: getattr(task, name, None) for name in ("gold_column", "gold_format")}
+    gold = {name: getattr(task, name, None) for name in GOLD_OPTIONS}
     return {"format_version": FORMAT_VERSION, **_figures(task, totals), **gold}
 
 
@@ -60,21 +64,41 @@ def as_json(document: Any) -> str:
     return json.dumps(finite(document), indent=1)
 
 
+def read_summary(output: OutputFolder, manifest: Manifest) -> dict[str, Any]:
+    """A finished job's `_summary.json`. It is empty for a job of a format that had none."""
+    if manifest.format_version < _FIRST_MANIFEST_WITH_ONE and SUMMARY not in output.names():
+        return {}
+    stored, file = output.read_json(SUMMARY) or {}, output.location / SUMMARY
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"{file} has format version {version}; a newer prefixscore wrote it")
+    if version == 1 and not manifest.has_checksums:
+        is_sound = all(isinstance(stored.get(name), str | None) for name in GOLD_OPTIONS)
+    else:
+        is_sound = is_sealed(stored) and stored.get("job") == manifest.job_id
+    if not is_sound:
+        raise UsageError(
+            f"{file} is missing, damaged or another job's; run the job's command again"
+        )
+    return stored
+
+
 def store_summary(
     output: OutputFolder, manifest: Manifest, task: Task[Any], totals: Totals
 ) -> None:
-    """A finished job's file stays as it is, unless this run judges it by other gold."""
-    if manifest.format_version < _FIRST_MANIFEST_WITH_ONE:
-        return
-    document = summary_document(task, totals)
+    """A finished job's file stays as it is, unless it is damaged or this run has other gold."""
+    document = json.loads(as_json(summary_document(task, totals))) | {"job": manifest.job_id}
+    data = as_json(sealed(document)).encode()
     if SUCCESS not in output.names():
-        output.write(SUMMARY, as_json(document).encode())
+        output.write(SUMMARY, data)
         return
-    stored = output.read_json(SUMMARY) or {}
-    then, now = ([one.get("gold_column"), one.get("gold_format")] for one in (stored, document))
-    if not stored or (then != now and now not in ([None, "auto"], [None, None])):
-        with suppress(RunError):  # a folder that is read-only still reports
-            output.write(SUMMARY, as_json(document).encode())
+    with suppress(UsageError):
+        stored = read_summary(output, manifest)
+        then, now = ([one.get(name) for name in GOLD_OPTIONS] for one in (stored, document))
+        if then == now or all(value in (None, "auto") for value in now):
+            return
+    with suppress(RunError):  # a folder that is read-only still reports
+        output.write(SUMMARY, data)
 
 
 def result_lines(task: Task[Any], totals: Totals) -> list[Line]:
@@ -118,6 +142,8 @@ def _figures(task: Task[Any], totals: Totals) -> dict[str, Any]:
 
 def _work_lines(totals: Totals) -> list[Line]:
     lines = method_lines(totals.method)
+    if not totals.by_current_rules:
+        lines.append(EARLIER_RULES)
     if totals.method.mode and totals.dtype != "float32":
         lines.append(("Dtype", totals.dtype))
     if totals.method.mode and (computed := totals.tokens["computed_tokens"]):

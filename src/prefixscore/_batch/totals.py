@@ -29,6 +29,7 @@ class Totals:
     """What was amiss when the model loaded."""
     hint: str | None = None
     resumed_rows: int = 0
+    by_current_rules: bool = True
     started: float = float("inf")
     """When the first part of this run reached a loaded model, in seconds since the epoch."""
 

@@ -85,10 +85,7 @@ class Task(ABC, Generic[Prepared]):
 
     def identity(self) -> dict[str, Any]:
         """The options that decide the results, as JSON values. A resume must repeat them."""
-        settings = asdict(self)
-        if self.max_row_mb == Task.max_row_mb:  # as in the jobs from before this option
-            del settings["max_row_mb"]
-        return settings
+        return asdict(self)
 
     def tally(self, table: pa.Table) -> Counter[str]:
         """Sums over the good rows of an output table, which add up across parts."""

@@ -12,7 +12,7 @@ from prefixscore._batch.output import OutputFolder
 from prefixscore._errors import RunError
 from prefixscore.tasks._decide.fitting.fit import fitted_files
 from prefixscore.tasks._decide.fitting.labelling import Labelling
-from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
+from prefixscore.tasks._decide.head_files import DESCRIPTION, read_head_folder
 
 _BACKBONE = ("model", "revision", "adapter", "adapter_revision", "dtype")
 
@@ -41,9 +41,10 @@ def _description(folder: OutputFolder) -> Any:
 
 def _holds_head_of(folder: OutputFolder, origin: dict[str, str]) -> bool:
     try:
+        read_head_folder(folder.location.path).check_weights()
         report = _description(folder)["report"]
-        return WEIGHTS in folder.names() and all(report[key] == origin[key] for key in origin)
-    except (OSError, ValueError, KeyError, TypeError):
+        return all(report[key] == origin[key] for key in origin)
+    except (OSError, ValueError, KeyError, TypeError):  # a damaged head is fitted again
         return False
 
 

@@ -12,6 +12,7 @@ from prefixscore import RowError, Scorer, UsageError
 from prefixscore._cli.app import run
 from prefixscore._http.app import build_app
 from prefixscore._http.options import Endpoint, ServeOptions
+from prefixscore._inputs.checksums import sealed
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import DecideTask, ScoreTask
 from prefixscore.tasks._decide.fitting.examples import Example, split_by_state
@@ -173,6 +174,11 @@ def test_columns_label_fixed_questions_over_an_agentjev_backbone(cli, tmp_path, 
     assert description(head)["report"]["zero_shot"] is None
     assert Scorer(model, head=head).decide("s", [TEAM]) != Scorer(model).decide("s", [TEAM])
 
+    weights = (head / "head.safetensors").read_bytes()
+    (head / "head.safetensors").write_bytes(weights[:-1])
+    cli("fit", tmp_path / "rows.csv", head, "--model", model, *labels, *elsewhere)
+    assert (head / "head.safetensors").read_bytes() == weights
+
 
 def test_a_head_goes_with_any_task(head, tiny_model, scorer):
     expected = Scorer(tiny_model, task=DecideTask(head=head)).decide("s", [TEAM])
@@ -207,6 +213,8 @@ def test_a_resume_refuses_a_changed_head_but_not_a_moved_one(head, tiny_model, c
     assert cli(*job, "--head", head).status == 0
     warmer = description(head) | {"temperatures": {"choice": 9}}
     (head / "head.json").write_text(json.dumps(warmer))
+    assert "does not match its checksum" in cli(*job, "--head", head).err
+    (head / "head.json").write_text(json.dumps(sealed(warmer)))
     done = cli(*job, "--head", head)
     assert done.status == 2 and "--head was" in done.err
 
@@ -216,7 +224,7 @@ def test_a_resume_refuses_a_changed_head_but_not_a_moved_one(head, tiny_model, c
     [
         ("head.json", None, "a folder that `prefixscore fit` wrote"),
         ("head.json", "{", "is damaged"),
-        ("head.json", '{"format_version": 3}', "a newer prefixscore"),
+        ("head.json", '{"format_version": 4}', "a newer prefixscore"),
         ("head.safetensors", None, "No such file"),
         ("head.safetensors", "other", "not the file that was saved"),
     ],

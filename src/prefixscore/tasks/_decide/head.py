@@ -1,6 +1,5 @@
 """AgentJev's candidate-set head. Its modules bear the names that checkpoints use."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
@@ -64,8 +63,7 @@ class CandidateHead(nn.Module):
 def load_head(files: HeadFiles, hidden: int) -> CandidateHead:
     """The head in float32, with its sizes read from the weights' shapes."""
     try:
-        if files.weights_sha256 and files.weights_sha256 != _sha256(files):
-            raise ValueError("it is not the file that was saved with head.json")
+        files.check_weights()
         with safe_open(str(files.weights), "pt") as file:
             names = [name for name in file.keys() if name.startswith(_PARTS)]  # noqa: SIM118
             return _from_weights({name: file.get_tensor(name).float() for name in names}, hidden)
@@ -86,7 +84,3 @@ def _from_weights(weights: Mapping[str, Tensor], hidden: int) -> CandidateHead:
             raise ValueError(f"{name} has the shape {shape}, but {shapes.get(name)} is expected")
     head.load_state_dict(weights, assign=True)
     return head.eval()
-
-
-def _sha256(files: HeadFiles) -> str:
-    return hashlib.sha256(files.weights.read_bytes()).hexdigest()

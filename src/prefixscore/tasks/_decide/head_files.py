@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from prefixscore._errors import UsageError, first_line
+from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore.tasks._decide.scope import Scope, parse_scope
 
-FORMAT_VERSION = 2
-"""Version 1 has no `fitted_on`."""
+FORMAT_VERSION = 3
+"""Version 1 has no `fitted_on`. Version 2 has no `offered` in it, and no checksum."""
 DESCRIPTION, WEIGHTS = "head.json", "head.safetensors"
 QUESTION_TYPES = ("boolean", "choice", "score")
 
@@ -33,6 +34,11 @@ class HeadFiles:
         content = json.dumps([self.weights_sha256, self.temperatures], sort_keys=True)
         return f"sha256:{hashlib.sha256(content.encode()).hexdigest()}"
 
+    def check_weights(self) -> None:
+        stated = self.weights_sha256
+        if stated and stated != hashlib.sha256(self.weights.read_bytes()).hexdigest():
+            raise ValueError("it is not the file that was saved with head.json")
+
     def check_fitted_on(self, identity: Mapping[str, Any]) -> None:
         # Names are left out, so that a folder may be moved.
         if any(self.backbone.get(key) != identity[key] for key in ("revision", "adapter_revision")):
@@ -47,6 +53,8 @@ def read_head_folder(folder: str) -> HeadFiles:
     try:
         stored = json.loads(path.read_bytes())
         if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
+            if (version > 2 or "checksum" in stored) and not is_sealed(stored):
+                raise ValueError("it does not match its checksum")
             temperatures = parse_temperatures(stored["temperatures"])
             digest, backbone = str(stored["weights_sha256"]), dict(stored["backbone"])
             scope = parse_scope(stored["fitted_on"]) if version > 1 else None
@@ -76,7 +84,7 @@ def head_folder_files(
         "report": report,
         "fitted_on": scope,
     }
-    return {WEIGHTS: weights, DESCRIPTION: json.dumps(description, indent=1).encode()}
+    return {WEIGHTS: weights, DESCRIPTION: json.dumps(sealed(description), indent=1).encode()}
 
 
 def parse_temperatures(stored: Any) -> dict[str, float]:

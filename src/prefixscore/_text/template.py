@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from mimetypes import guess_type
 
 from prefixscore._errors import RowError, UsageError
 
@@ -44,10 +45,16 @@ def is_media(value: object) -> bool:
             return True
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
-            if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
+            if isinstance(value, Mapping) and _is_media_file(value):
                 return True
             waiting += value.values() if isinstance(value, Mapping) else value
     return False
+
+
+def _is_media_file(cell: Mapping[object, object]) -> bool:
+    """`datasets` may store only a path, and a struct's null `bytes` is not read."""
+    kind = cell.keys() <= {"bytes", "path"} and guess_type(str(cell.get("path")))[0]
+    return str(kind).startswith(("image/", "audio/", "video/"))
 
 
 def _text(row: Mapping[str, object], column: str) -> str:

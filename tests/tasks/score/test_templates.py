@@ -92,5 +92,6 @@ def test_an_image_in_a_field_fails_its_row(scorer, image):
 
 def test_so_does_one_in_an_arrow_struct(scorer):
     task = ScoreTask(template="{image} What is this?", candidates=[" a cat"])
-    [row] = scorer(pa.table({"image": [{"bytes": PNG, "path": "a.png"}]}), task=task).to_pylist()
-    assert row["error"].startswith("bad field") and row["scores"] is None
+    images = [{"bytes": PNG, "path": "a"}, {"bytes": None, "path": "a.jpg"}, {"path": "a.py"}]
+    errors = scorer(pa.table({"image": images}), task=task)["error"].to_pylist()
+    assert [error and error[:9] for error in errors] == ["bad field", "bad field", None]

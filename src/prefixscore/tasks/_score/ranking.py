@@ -249,6 +249,6 @@ def _likeliest(model: Model, top: np.ndarray, counts: Indices) -> pa.Array:
     """For each token, the first `counts` of the likeliest in its place; null where that is 0."""
     log_probs, ids = top.transpose(1, 0, 2)[:, np.arange(top.shape[2]) < counts[:, None]]
     distinct, which = np.unique(ids.astype(np.int32), return_inverse=True)
-    texts = pa.array(map(model.tokenizer.speller.alone, distinct.tolist()), pa.string())
+    texts = pa.array(map(model.tokenizer.speller.name, distinct.tolist()), pa.string())
     tokens = pa.StructArray.from_arrays([texts.take(which), distinct[which], log_probs], [*_TOKEN])
     return pa.ListArray.from_arrays(offsets_of(counts), tokens, mask=pa.array(counts == 0))

@@ -241,6 +241,12 @@ def test_levels_are_labelled_by_the_format_that_fits(levels, shift):
     assert [gold.index(1) for gold in golds] == list(range(5))
 
 
+def test_questions_and_gold_as_pandas_writes_them():
+    questions = "[{'question': 'Topic?', 'options': array(['a', 'b'], dtype=object)}]"
+    rows = [{"questions": questions, "gold": "{0: 'b'}", "answers": [picking(1, 2)]}]
+    assert judged(DecideTask(gold_column="gold"), rows)["accuracy"] == 1
+
+
 def test_a_scale_of_eleven_numbers(scorer):
     [answer] = scorer.decide(
         "Late", [{"type": "score", "question": "How?", "levels": [*range(10), 10.0]}]

@@ -14,7 +14,7 @@ from prefixscore._inputs.formats.text import read_text
 from prefixscore._options import flag
 from prefixscore._table.gold import parse_labels
 from prefixscore._text.escapes import read_typed
-from prefixscore._text.messages import parse_nested
+from prefixscore._text.nested import parse_nested
 
 
 def _chat_options(pairs: list[str]) -> dict[str, Any]:

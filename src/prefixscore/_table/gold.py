@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from prefixscore._errors import RowError, UsageError
-from prefixscore._text.messages import parse_nested
+from prefixscore._text.nested import parse_nested
 
 GoldFormat = Literal["auto", "text", "index", "one-based", "letter", "flags"]
 FORMATS: tuple[str, ...] = get_args(GoldFormat)[1:]
@@ -75,8 +75,7 @@ def parse_labels(labels: str | Iterable[object]) -> list[str]:
 
 
 def parse_numbers(text: str) -> Any:
-    """A list of numbers or truths as JSON, Python or NumPy writes it, the last with no commas."""
-    return parse_nested(re.sub(r"(?<=[\w.])\s+(?=[\w-])", ",", text), "")
+    return parse_nested(text, "")
 
 
 def chosen_formats(asked: str, fits: Mapping[str, float]) -> list[str]:
@@ -125,7 +124,7 @@ def _number(text: str) -> float | None:
 
 def _flagged(text: str, count: int) -> list[int]:
     with suppress(RowError):
-        flags = parse_numbers(text)
+        flags = parse_nested(text, "")
         is_list = isinstance(flags, list | tuple) and len(flags) == count
         if is_list and all(flag in (0, 1) for flag in flags):
             return [index for index, flag in enumerate(flags) if flag]

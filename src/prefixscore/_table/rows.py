@@ -1,15 +1,15 @@
 """Table cells as the Python values that users wrote."""
 
-import ast
 import json
-import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from prefixscore._errors import RowError
 from prefixscore._table.column_names import find_column, follow
+from prefixscore._text.nested import parse_nested
 
 JSON_TEXT = {b"prefixscore.encoding": b"json"}
 """Field metadata of a column whose values have no single Arrow type, and are held as JSON."""
@@ -21,8 +21,6 @@ READ_ERROR = "__prefixscore_read_error__"
 """A column in which a reader says why it could not read a row."""
 
 _ROWS_AT_ONCE = 256
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_ITEM = re.compile(rf"(?:({_QUOTED}|None)|(-?\d+(?:\.\d+)?)|nan)(?:\s*,|\s|$)")
 
 
 def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
@@ -56,24 +54,10 @@ def readable_rows(
 
 def parse_list(text: str, what: str = "candidates") -> list[Any]:
     """A list written in a cell as JSON, or as Python or NumPy print one. Numbers stay text."""
-    try:
-        value = json.loads(text, parse_int=str, parse_float=str, strict=False)
-    except (ValueError, RecursionError):
-        value = _parse_printed_list(text.strip())
-    if not isinstance(value, list):
-        raise RowError(f'bad {what}: expected a list such as ["a", "b"], not {text[:60]!r}')
-    return value
-
-
-def _parse_printed_list(text: str) -> list[str | None] | None:
-    # Item by item, since evaluating NumPy's ['a' 'b'] would join the two strings.
-    inside = text[1:-1]
-    if text[:1] + text[-1:] not in ("[]", "()") or _ITEM.sub("", inside).strip():
-        return None
-    try:
-        return [number or ast.literal_eval(own or "None") for own, number in _ITEM.findall(inside)]
-    except (SyntaxError, ValueError):
-        return None
+    with suppress(RowError):
+        if isinstance(value := parse_nested(text, "", number=str), list):
+            return value
+    raise RowError(f'bad {what}: expected a list such as ["a", "b"], not {text[:60]!r}')
 
 
 def _values(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from prefixscore._errors import RowError, first_line
 from prefixscore._table.gold import FORMATS, KEYS, LABELS, named, readings
+from prefixscore._text.nested import parse_nested
 from prefixscore._text.template import is_media
 
 Answer = dict[str, Any]
@@ -96,9 +97,9 @@ def parse_state(state: object) -> str:
 
 
 def parse_questions(questions: object) -> list[Question]:
-    """Check a list of questions, given as values or as JSON text."""
+    """Check a list of questions, given as values or written out."""
     if isinstance(questions, str):
-        questions = parse_json(questions, "bad questions") if questions.strip() else None
+        questions = parse_nested(questions, "bad questions") if questions.strip() else None
     questions = _as_python(questions)
     if questions is not None and not isinstance(questions, list | tuple):
         raise RowError(f"bad questions: expected a list, not {_kind(questions)}")
@@ -108,13 +109,6 @@ def parse_questions(questions: object) -> list[Question]:
     if (twice := _repeated([question.id for question in parsed])) is not None:
         raise RowError(f"bad question: question {twice!r:.60}: its id is used twice")
     return parsed
-
-
-def parse_json(text: str, cause: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise RowError(f"{cause}: not valid JSON ({first_line(error)})") from None
 
 
 def _parse_question(fields: object, index: int) -> Question:

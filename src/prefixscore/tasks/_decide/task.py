@@ -23,6 +23,7 @@ from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Prepared, Result, Row
 from prefixscore._text.chat import Slot
+from prefixscore._text.nested import parse_nested
 from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.agentjev import built_in_head, check_backbone, hidden_state_engine
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
@@ -32,7 +33,6 @@ from prefixscore.tasks._decide.quality import Quality, judge
 from prefixscore.tasks._decide.questions import (
     Answer,
     Question,
-    parse_json,
     parse_questions,
     parse_state,
 )
@@ -119,7 +119,9 @@ class QuestionsTask(GoldTask[Prepared]):
         if is_absent(gold := row[self.gold_column]):
             gold = {question.id: None for question in questions}
         if isinstance(gold, str) and gold.lstrip().startswith("{"):
-            gold = parse_json(gold, "bad gold")
+            gold = parse_nested(gold, "bad gold")
+        if isinstance(gold, dict):  # Python writes a key such as 0 without quotes
+            gold = {str(key): value for key, value in gold.items()}
         if len(questions) == 1 and not (isinstance(gold, dict) and [*gold] == [questions[0].id]):
             gold = {questions[0].id: gold}
         if not isinstance(gold, dict):

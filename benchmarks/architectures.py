@@ -1,6 +1,9 @@
 """Score with a tiny random model of every architecture, and compare with its eager forward.
 
 python -m benchmarks.architectures [KIND...]
+
+One that runs as a forest is then scored again with its layers traced, as `--compile on` does it.
+The graphs are run as they are, since generating their code would take hours.
 """
 
 import argparse
@@ -9,7 +12,9 @@ import os
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from functools import partial
 from multiprocessing import get_context
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +28,11 @@ from prefixscore._errors import first_line
 from prefixscore.tasks import ScoreTask
 
 WRONG, CRASHES, REFUSED, NOT_BUILT = "wrong", "crashes", "refused", "not built"
+FOREST, COMPILED = "forest", "forest, compiled"
+TRACING_ONLY = mock.patch(
+    "prefixscore._engine.compiled._compiling",
+    partial(torch.compile, fullgraph=True, dynamic=False, backend="eager"),
+)
 
 
 def sample_rows() -> list[dict]:
@@ -65,7 +75,7 @@ def largest_error(scorer: Scorer, model, rows: list[dict], expected: np.ndarray)
     return max((np.abs(np.subtract(a, b)) / float32_tolerance(b)).max() for a, b in pairs)
 
 
-def outcome_of(kind: str) -> tuple[str, str]:
+def outcome_of(kind: str, *, traced: bool = False) -> tuple[str, str]:
     """The rung that the architecture runs on or what went wrong, and the reason."""
     rows = sample_rows()
     with tempfile.TemporaryDirectory() as folder:
@@ -78,6 +88,10 @@ def outcome_of(kind: str) -> tuple[str, str]:
         try:
             scorer = Scorer(folder, task=ScoreTask())
             error = largest_error(scorer, model, rows, expected)
+            if traced and scorer.info.kernel and error <= 1:
+                with TRACING_ONLY:
+                    scorer = Scorer(folder, task=ScoreTask(), compile="on")
+                error = largest_error(scorer, model, rows, expected)
         except UsageError as refusal:
             return REFUSED, str(refusal).replace(folder, kind)
         except Exception as crash:
@@ -85,6 +99,11 @@ def outcome_of(kind: str) -> tuple[str, str]:
     if not error <= 1:
         return WRONG, f"{error:.3g} times the tolerance; {scorer.mode_reason}"
     rung, _, reason = scorer.mode_reason.partition(", ")
+    if traced and rung == FOREST:
+        if not scorer.info.compiled:
+            return FOREST, scorer.info.fallback
+        misses = scorer._model.engine.shared.compiled.misses
+        return (FOREST, f"no graph fitted {misses} calls") if misses else (COMPILED, "")
     return rung, " ".join([reason, *scorer._model.notes])
 
 
@@ -93,15 +112,18 @@ def _quietly(kind: str) -> tuple[str, str]:
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    return outcome_of(kind)
+    torch.compiler.reset()
+    return outcome_of(kind, traced=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="default: every causal and image-text one")
-    kinds = parser.parse_args().kinds or sorted({*tiny.CAUSAL, *tiny.IMAGE_TEXT})
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 8))
+    arguments = parser.parse_args()
+    kinds = arguments.kinds or sorted({*tiny.CAUSAL, *tiny.IMAGE_TEXT})
     found = defaultdict(list)
-    with get_context("fork").Pool(min(os.cpu_count(), 8), maxtasksperchild=16) as pool:
+    with get_context("fork").Pool(arguments.processes, maxtasksperchild=16) as pool:
         for kind, (outcome, reason) in zip(kinds, pool.imap(_quietly, kinds), strict=True):
             print(f"{kind:<28} {outcome:<18} {reason:.200}", flush=True)
             found[outcome].append(kind)
@@ -111,6 +133,8 @@ def main() -> None:
     print(f"\ntransformers {transformers.__version__}: {len(kinds)} architectures, {built} built")
     for outcome, count in counts.most_common():
         print(f"| {outcome} | {count} | {'' if outcome == NOT_BUILT else f'{count / built:.0%}'} |")
+    if forests := counts[FOREST] + counts[COMPILED]:
+        print(f"{counts[COMPILED] / forests:.0%} of the {forests} forests compile.")
     if failed := found[WRONG] + found[CRASHES]:
         raise SystemExit(f"Wrong or crashing: {', '.join(failed)}")
 

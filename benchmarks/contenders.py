@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoTokenizer
 
 from prefixscore import Scorer
-from prefixscore._engine.device import without_cudnn_attention
 
 FORK_BATCH = 16
+# cuDNN's attention builds a plan for each new shape, which would flatter us.
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def forget(scorer: Scorer) -> None:
@@ -77,7 +79,7 @@ class KVFork:
     def __init__(self, model, tokenizer) -> None:
         self.model, self.tokenizer = model.eval(), tokenizer
 
-    @without_cudnn_attention()  # its plan for each new shape would flatter us
+    @sdpa_kernel(NOT_CUDNN)
     def __call__(self, table: pa.Table) -> list[float]:
         return [total for row in table.to_pylist() for total in self._score_row(**row)]
 

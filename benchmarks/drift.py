@@ -25,12 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="default: generated rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default="half")
     parser.add_argument("--rows", type=int, default=48)
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     scorers = [Scorer(arguments.model, dtype=dtype) for dtype in ("float32", arguments.dtype)]
 
+    print(f"{scorers[1].info.dtype} against float32\n")
     print("| | mean error | largest | picks changed | rows warned | changed unwarned | speed |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, table in workloads.tables(arguments.files, arguments.rows).items():
@@ -43,7 +44,7 @@ def main() -> None:
         warned = np.array(["drift" in "".join(row) for row in half["warnings"].to_pylist()])
         counts = " | ".join(str(flags.sum()) for flags in (changed, warned, changed & ~warned))
         print(
-            f"| `{name}` | {errors.mean():.3f} | {errors.max():.2f} | {counts} | {speed:.2f} |",
+            f"| `{name}` | {errors.mean():.2g} | {errors.max():.2g} | {counts} | {speed:.2f} |",
             flush=True,
         )
 

@@ -15,14 +15,14 @@ from statistics import median
 import numpy as np
 import pyarrow as pa
 import torch
+from torch.nn.attention import sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from benchmarks import workloads
-from benchmarks.contenders import CTranslate2, KVFork, forget, with_lm_eval, with_prefixscore
+from benchmarks.contenders import NOT_CUDNN, CTranslate2, KVFork, forget, with_lm_eval, with_prefixscore
 from benchmarks.efficiency import forest_of, matrix_rate, necessary_flops
 from prefixscore import Scorer
-from prefixscore._engine.device import without_cudnn_attention
 
 OURS, HARNESS, FORK, LM_EVAL = "prefixscore", "prefixscore in lm-eval", "KV fork", "lm-eval"
 CT2 = "CTranslate2"
@@ -75,7 +75,7 @@ class Field:
                 )
         return np.array(same)
 
-    @without_cudnn_attention()
+    @sdpa_kernel(NOT_CUDNN)
     def _hf(self, batch_size: int, table: pa.Table) -> list[float]:
         self.hf.batch_size_per_gpu = batch_size
         return with_lm_eval(self.hf, table)

@@ -93,7 +93,7 @@ def source_of(commit: str, folder: Path) -> Path:
 
 
 def compiling_seconds(model: str, cache: Path) -> list[float]:
-    """What compiling adds to the start of a process: with an empty compile cache, and then again."""
+    """What compiling adds to a process's start: with an empty compile cache, and then again."""
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
 
     def start(*flags: str) -> float:

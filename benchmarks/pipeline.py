@@ -26,9 +26,12 @@ from benchmarks import workloads
 from benchmarks.efficiency import forest_of
 from benchmarks.scale import run_job
 from prefixscore._batch.output import MANIFEST, OutputFolder
+from prefixscore._batch.summary import store_summary
+from prefixscore._batch.totals import Totals
 from prefixscore._cluster.startup import connected
 from prefixscore._inputs import locations
 from prefixscore._model import quiet_libraries
+from prefixscore.tasks import ScoreTask
 
 
 def words(draw: random.Random, count: int) -> str:
@@ -109,6 +112,7 @@ def report(folder: Path, model: str) -> None:
             column = part.schema.get_field_index("source_row")
             numbered = part.set_column(column, "source_row", [np.array(manifest.rows_of(number))])
             output.write_part(manifest, number, numbered)
+        store_summary(output, manifest, ScoreTask(gold_column="gold"), Totals())
         command = [sys.executable, "-m", "prefixscore", "report", folder / "out", "--by=gold"]
         # A child of this process would start with this one's peak.
         timed = subprocess.run(

@@ -20,7 +20,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from benchmarks import workloads
-from benchmarks.contenders import NOT_CUDNN, CTranslate2, KVFork, forget, with_lm_eval, with_prefixscore
+from benchmarks.contenders import (
+    NOT_CUDNN,
+    CTranslate2,
+    KVFork,
+    forget,
+    with_lm_eval,
+    with_prefixscore,
+)
 from benchmarks.efficiency import forest_of, matrix_rate, necessary_flops
 from prefixscore import Scorer
 

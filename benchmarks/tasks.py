@@ -75,7 +75,7 @@ def pairs(model: str, _: str):
             totals += logits.log_softmax(-1).gather(2, ids[:, -40:, None]).sum((1, 2)).tolist()
         return totals
 
-    scorer = Scorer(model, task=PairsTask(), device="cpu")
+    scorer = Scorer(model, task=PairsTask(no_end_turn=True), device="cpu")
     return ours(scorer, table, "chosen_score", "rejected_score"), theirs
 
 

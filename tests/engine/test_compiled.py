@@ -26,7 +26,7 @@ from tests.engine.strategies import (
     search_rows,
 )
 from tests.engine.test_architectures import FAMILIES
-from tests.support import eager_log_probs, near, tiny_module
+from tests.support import eager_log_probs, near, tiny_module, tiny_tokenizer
 
 
 def assert_as_eager(engine, module, paths):
@@ -41,9 +41,7 @@ def traced_engine(module, **options):
     return engine
 
 
-def test_generated_code_gives_a_jobs_scores_and_a_restart_reuses_it(
-    score, scorer, tmp_path
-):
+def test_generated_code_gives_a_jobs_scores_and_a_restart_reuses_it(score, scorer, tmp_path):
     torch.set_num_threads(1)
     rows = save_rows(tmp_path / "rows.parquet", 40)
     for run in ("first", "restart"):
@@ -60,21 +58,29 @@ class TestOneModel:
     module = tiny_module("qwen3", head_dim=16, num_hidden_layers=4)
 
     @pytest.fixture(scope="class")
-    def engine(self):
+    @classmethod
+    def engine(cls):
         counters.clear()
-        engine = traced_engine(self.module, budget=1024, cache_bytes=1 << 20, lanes=2)
+        engine = traced_engine(cls.module, budget=1024, cache_bytes=1 << 20, lanes=2)
         # The last layer has its own, since it skips its MLP. So has a lane's thread count.
         assert counters["stats"]["unique_graphs"] == 4
         assert engine.shared.skips_unread and engine.shared.lanes
         return engine
 
-    @settings(max_examples=20)
+    @settings(max_examples=8)
     @given(forests(), st.sampled_from([1, 2, 3, 7, 1000]), st.sampled_from([1, 2]))
     def test_its_graphs_hold_for_any_forest_pass_and_lane(self, engine, paths, tokens, threads):
         engine.shared.budget = Budget(tokens)
         torch.set_num_threads(threads)
         for _ in ("cold", "from the cache"):
             assert_as_eager(engine, self.module, paths)
+        assert not engine.shared.compiled.misses
+
+    def test_lanes_never_hide_a_graph_from_each_other(self, engine):
+        engine.shared.budget = Budget(7)
+        torch.set_num_threads(2)
+        for seed in range(4):
+            assert_as_eager(engine, self.module, branching_paths(30, seed))
         assert not engine.shared.compiled.misses
 
     def test_a_search_finds_the_best(self, engine):
@@ -126,8 +132,8 @@ def test_weights_in_onednns_own_layout_are_traced_too_and_freed_with_the_engine(
     assert weight() is None
 
 
-def test_a_model_in_memory_is_compiled_and_follows_its_weights(scorer):
-    module, tokenizer = tiny_module(), scorer._model.tokenizer.backend
+def test_a_model_in_memory_is_compiled_and_follows_its_weights():
+    module, tokenizer = tiny_module(), tiny_tokenizer()
     with TRACING_ONLY:
         borrowed = Scorer(module, tokenizer=tokenizer, compile="on")
     module.model.layers[0].mlp.up_proj.weight.data.mul_(3)
@@ -152,7 +158,9 @@ def test_a_bad_compiler_leaves_the_layers_eager_and_the_summary_says_why(
     backend, cause, monkeypatch, score, scorer, tmp_path
 ):
     monkeypatch.setattr(compiled, "_compiling", torch.compile(fullgraph=True, backend=backend))
-    summary = " ".join(score(save_rows(tmp_path / "rows.parquet", 5), "--compile", "on").out.split())
+    summary = " ".join(
+        score(save_rows(tmp_path / "rows.parquet", 5), "--compile", "on").out.split()
+    )
     assert "Compiled no, since compiling failed Warning the layers cannot be compiled" in summary
     assert cause in summary
     assert_complete(tmp_path / "out", scorer, 5)

@@ -49,7 +49,7 @@ def with_a_norm_in_its_own_dtype():
         (scaled("layers.0.mlp.down_proj", 1e6), "some of its weights overflow"),
         (scaled("layers.0.mlp.down_proj", 1e-5), "some of its weights underflow"),
         (scaled("layers.0.mlp.down_proj", 3e4), "it overflows"),
-        (scaled("embed_tokens", 5e4), "its activations reach"),
+        (scaled("embed_tokens", 7e4), "its activations reach"),
         (with_a_norm_in_its_own_dtype(), "its hidden states are off"),
     ],
 )

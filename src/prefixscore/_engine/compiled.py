@@ -28,6 +28,8 @@ class CompiledLayers:
     def __init__(self) -> None:
         # Dynamo keeps a function's graphs with its code, and only a few, so each model gets a copy.
         call = FunctionType(_call.__code__.replace(), globals())
+        # Reordering them by use hides a graph from another thread that is looking for it.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]  # noqa: SLF001
         self._compile_and_run = _compiling(call)
         self._run_if_compiled = torch._dynamo.run(call)  # noqa: SLF001
         self._warm_up_tokens = 0

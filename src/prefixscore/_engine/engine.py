@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -85,6 +86,10 @@ class Engine:
     def gives_log_probs(self) -> bool:
         return self.backbone.head is not None
 
+    @cached_property
+    def parameters(self) -> int:
+        return sum(weight.numel() for weight in self.backbone.model.parameters())
+
     @property
     def hidden_size(self) -> int:
         return self.backbone.config.hidden_size
@@ -132,7 +137,7 @@ class Engine:
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
         """[paths, hidden], float32 on the CPU: the final state at each path's last token."""
-        states, counts = torch.empty(0, self.hidden_size), branch_counts(fans)
+        states, counts = torch.empty(0, self.hidden_size, dtype=torch.float32), branch_counts(fans)
 
         def fill(chosen: Flags, found: Tensor) -> None:
             if not len(states):  # some models project their last state to another width

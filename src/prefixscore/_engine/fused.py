@@ -171,7 +171,7 @@ def _padded(width: int) -> int:
 
 @cache
 def _no_sinks(heads: int, device: torch.device) -> Tensor:
-    return torch.full((heads,), -1e30, device=device)
+    return torch.full((heads,), -1e30, dtype=torch.float32, device=device)
 
 
 @cache

@@ -95,7 +95,7 @@ def _reduce(
     blocks: Iterable[Tensor], rows: Indices, targets: Indices, device: torch.device, top: int
 ) -> Tensor:
     peaks, sums, first, likeliest = [], [], 0, []
-    picked = torch.full((len(rows),), torch.nan, device=device)
+    picked = torch.full((len(rows),), torch.nan, dtype=torch.float32, device=device)
     leads = torch.full((len(rows),), -1, device=device)  # the target's block, if it is top there
     for number, block in enumerate(blocks):
         block = block.float()

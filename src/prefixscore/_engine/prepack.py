@@ -87,7 +87,8 @@ def _is_plain_swiglu(module: Any) -> bool:
         return False
     # Small states tell activations apart, and large ones would run into any clamp.
     weight = module.gate_proj.weight
-    noise = torch.randn(1, 4, weight.shape[1], generator=torch.Generator().manual_seed(0))
+    seeded = torch.Generator().manual_seed(0)
+    noise = torch.randn(1, 4, weight.shape[1], generator=seeded, dtype=torch.float32)
     allowed = 1e-4 if weight.dtype == torch.float32 else 0.02
     with suppress(Exception):
         pairs = ((_swiglu(module, noise * n), module(noise * n)) for n in (1, 10, 1000))

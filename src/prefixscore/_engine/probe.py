@@ -122,6 +122,7 @@ class Probe:
         except CannotShareError as error:
             return str(error)
         except Exception as error:  # whatever unknown model code raises, its own forward works
+            error = getattr(error, "inner_exception", error)  # a compiler's, within torch's own
             return f"{trial} fails with {type(error).__name__}: {first_line(error)}"
         if (difference <= float32_tolerance(self._reference)).all():
             return None

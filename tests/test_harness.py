@@ -123,3 +123,27 @@ def test_the_request_cache_is_filled_and_generation_is_refused(tiny_model, tmp_p
     assert model._scorer.stats.computed_tokens == computed
     with pytest.raises(UsageError, match=r"story needs generated text.*--model hf"):
         model.generate_until([request])
+
+
+def test_it_takes_a_tokenizer_and_template_arguments_and_describes_itself_as_hf_does(tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    from prefixscore.harness import PrefixScoreLM
+    from tests.support import tiny_module, tiny_tokenizer
+
+    tiny_module().save_pretrained(tmp_path / "weights")
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{{ enable_thinking }} {{ effort }}"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    arguments = {"enable_thinking": False, "chat_template_args": {"effort": "low"}, "device": "cpu"}
+    arguments |= {"pretrained": str(tmp_path / "weights"), "tokenizer": str(tmp_path / "tokenizer")}
+    ours, theirs = PrefixScoreLM(**arguments), HFLM(**arguments)
+    chat = [{"role": "user", "content": "Which team?"}]
+    prompt = theirs.apply_chat_template(chat)
+    assert ours.apply_chat_template(chat) == prompt and prompt.endswith("False low")
+    requests = [SimpleNamespace(args=(prompt, " billing"))]
+    assert ours.loglikelihood(requests)[0][0] == near(theirs.loglikelihood(requests)[0][0])
+    assert ours.get_model_info() == theirs.get_model_info() | {"model_dtype": "torch.float32"}
+    assert PrefixScoreLM(**arguments | {"tokenizer": tokenizer}).apply_chat_template(chat) == prompt
+    with pytest.raises(UsageError, match="enable_thinking=True is for generated text"):
+        PrefixScoreLM(**arguments | {"enable_thinking": True})

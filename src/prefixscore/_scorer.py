@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 import pyarrow as pa
 
 from prefixscore._engine.paths import Compile, Method, Stats
-from prefixscore._errors import RowError, UsageError, or_raise
+from prefixscore._errors import RowError, or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
 from prefixscore._table.batches import with_results
@@ -37,6 +37,8 @@ class ModelInfo(Method):
     """The commit on the Hub."""
     device: str
     dtype: str
+    parameters: int
+    """Those that are loaded."""
     context: int | None
     batch_tokens: int
     """The tokens in one pass, or 0 if nothing is shared."""
@@ -86,9 +88,7 @@ class Scorer:
             prefix_cache_mb=prefix_cache_mb,
         )
         if isinstance(model, str | os.PathLike):
-            if tokenizer is not None:
-                raise UsageError("tokenizer= is for a model in memory; a checkpoint has its own")
-            self._model = Model(options)
+            self._model = Model(options, tokenizer)
         else:
             from prefixscore._model.borrowed import BorrowedModel
 
@@ -137,6 +137,7 @@ class Scorer:
             revision=model.source.commit,
             device=str(model.device),
             dtype=str(model.dtype).removeprefix("torch."),
+            parameters=model.running.parameters if model.running else 0,
             context=model.limits.context,
             batch_tokens=model.running.pass_tokens if model.running else 0,
             gives_log_probs=bool(model.running and model.running.gives_log_probs),
@@ -187,7 +188,7 @@ class Scorer:
         with self._model.in_use():
             request = self._one(task, {task.state_column: state, task.questions_column: questions})
             decision = or_raise(*decide_requests(self._model, [request]))
-        for text in decision.warnings if request.head else decision.close_calls:
+        for text in decision.close_calls:
             warnings.warn(text, stacklevel=2)
         return decision.answers
 

@@ -22,6 +22,7 @@ from transformers import AutoConfig, AutoTokenizer
 from prefixscore._engine.paths import BranchScores, Fan
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import Model
+from prefixscore._model.source import locate, on_hub
 from prefixscore._scorer import Scorer
 from prefixscore._text.joins import Joins
 from prefixscore._text.tokenizer import Tokenizer
@@ -52,6 +53,9 @@ class PrefixScoreLM(TemplateLM):
         *,
         dtype: Any = "auto",
         revision: str | None = None,
+        tokenizer: Any = None,
+        chat_template_args: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
@@ -64,15 +68,35 @@ class PrefixScoreLM(TemplateLM):
         prefix_cache_mb: float | None = None,
         batch_size: object = None,  # passes have a token budget instead
         max_batch_size: object = None,
+        think_end_token: object = None,  # only generated text has one
         **unknown: object,
     ) -> None:
         super().__init__()
         if unknown:
             raise UsageError(f"the prefixscore model has no argument {', '.join(unknown)}")
+        if enable_thinking:
+            raise UsageError("enable_thinking=True is for generated text; prefixscore only scores")
+        self._chat_options = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._chat_options["enable_thinking"] = enable_thinking
+        # As for `hf`, the one revision holds for the model, its adapter and its tokenizer.
+        self._revision = revision = str(revision or "main")
+        self._adapter = locate(peft, on_hub(peft, revision)) if peft else None
+        source, trust = locate(pretrained, on_hub(pretrained, revision)), trust_remote_code
+        if tokenizer is None or isinstance(tokenizer, str):
+            named = locate(tokenizer, on_hub(tokenizer, revision)) if tokenizer else source
+            opening = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
+            tokenizer = AutoTokenizer.from_pretrained(
+                named.name, revision=named.commit, trust_remote_code=trust, **opening
+            )
+        self.tokenizer, self._bare = tokenizer, Tokenizer(tokenizer)
         self._scorer = Scorer(
-            pretrained,
-            revision=None if revision in (None, "main") else str(revision),
+            source.name,
+            tokenizer=tokenizer,
+            task=ScoreTask(),
+            revision=source.commit,
             adapter=peft,
+            adapter_revision=self._adapter.commit if self._adapter else None,
             trust_remote_code=trust_remote_code,
             device="auto" if device == "cuda:0" else device,  # lm-eval's default, GPU or not
             dtype=_DTYPE_ALIASES.get(dtype) or dtype,
@@ -83,14 +107,9 @@ class PrefixScoreLM(TemplateLM):
         )
         self._add_bos, self._prefix_token = add_bos_token, prefix_token_id
         info = self._scorer.info
-        hub_options = {"revision": info.revision, "trust_remote_code": trust_remote_code}
-        self.tokenizer = AutoTokenizer.from_pretrained(
-            info.name,
-            **hub_options,
-            **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
+        config = AutoConfig.from_pretrained(
+            info.name, revision=info.revision, trust_remote_code=trust
         )
-        self._bare = Tokenizer(self.tokenizer)
-        config = AutoConfig.from_pretrained(info.name, **hub_options)
         self.max_length = max_length or resolve_max_length(config, self.tokenizer)
 
     @property
@@ -105,6 +124,17 @@ class PrefixScoreLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         return self.tokenizer.name_or_path.replace("/", "__")
+
+    def get_model_info(self) -> dict[str, Any]:
+        """What lm-eval records beside the results."""
+        info = self._scorer.info
+        return {
+            "model_num_parameters": info.parameters,
+            "model_dtype": f"torch.{info.dtype}",
+            "model_revision": self._revision,
+            "model_sha": info.revision or "",
+            **({"peft_sha": self._adapter.commit or ""} if self._adapter else {}),
+        }
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -121,6 +151,7 @@ class PrefixScoreLM(TemplateLM):
             "tokenize": False,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": not add_generation_prompt,
+            **self._chat_options,
         }
         try:
             return self.tokenizer.apply_chat_template(chat_history, **options)

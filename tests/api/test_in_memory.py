@@ -1,7 +1,10 @@
 """A model that the caller holds, and goes on training."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import MethodType
 
 import datasets
 import peft
@@ -66,6 +69,34 @@ def test_it_trains_and_generates_between_calls(kind, settings):
     assert ours.equal(theirs) and all(map(torch.equal, module.parameters(), twin.parameters()))
 
 
+def test_two_scorers_and_the_owner_use_one_model_at_once():
+    module = tiny_module()
+    right, logits = expected(module), module(IDS).logits
+    first, second = (Scorer(module, tokenizer=tiny_tokenizer()) for _ in range(2))
+    checks = [
+        lambda: found(first) == right,
+        lambda: found(second) == right,
+        lambda: torch.allclose(module(IDS).logits, logits, atol=1e-4),
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda check: all(check() for _ in range(40)), checks))
+
+
+def test_the_owners_modules_are_never_touched_and_its_patches_are_followed():
+    module, seen = tiny_module(attention_dropout=0.5).train(), set()
+    layer, mlp = module.model.layers
+
+    def doubled(own, states):
+        seen.add((module.training, module.config._attn_implementation, "forward" in vars(module)))
+        return 2 * type(own).forward(own, states)
+
+    scorer, mlp = Scorer(module, tokenizer=tiny_tokenizer()), mlp.mlp
+    mlp.forward = MethodType(doubled, mlp)  # as Liger patches a module
+    layer.forward = partial(type(layer).forward, layer)  # as accelerate does
+    scores = found(scorer)
+    assert seen == {(True, "eager", False)} and scores == expected(module)
+
+
 def test_no_result_outlives_a_change_that_leaves_no_trace():
     module, task = tiny_module(), ScoreTask(baseline="Answer")
     scorer = Scorer(module, tokenizer=tiny_tokenizer(), task=task)
@@ -120,7 +151,6 @@ def test_what_cannot_hold_is_refused(tiny_model):
         (module.model, {}, "not a causal language model"),
         (prompted, {}, "virtual tokens"),
         (torch.nn.Linear(1, 1), {}, "not Linear"),
-        (tiny_model, {}, "is for a model in memory"),
     ):
         with pytest.raises(UsageError, match=message):
             Scorer(model, **{"tokenizer": tokenizer} | options)

@@ -35,6 +35,70 @@ def test_an_adapter_is_merged(tiny_model, tmp_path):
         assert scorer.score([5, 6], [[7]])[0].log_prob == near(expected)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_small_adapter_keeps_its_whole_effect_in_half_precision(dtype, tmp_path):
+    """Each change to a weight is under half of its last digit, so merging would erase it."""
+    module = tiny_module().to(getattr(torch, dtype))
+    for layer in module.model.layers:
+        layer.mlp.down_proj.weight.data.sign_().mul_(0.1875)
+    base = save_model(tmp_path / "base", module)
+    settings = peft.LoraConfig(r=1, lora_alpha=1, target_modules=["down_proj"])
+    adapted = peft.get_peft_model(module, settings).eval()
+    for layer in module.model.layers:
+        layer.mlp.down_proj.lora_A["default"].weight.data.fill_(1)
+        layer.mlp.down_proj.lora_B["default"].weight.data.fill_(torch.finfo(module.dtype).eps / 17)
+    adapted.save_pretrained(tmp_path / "adapter")
+    loaded = Scorer(base, adapter=tmp_path / "adapter", dtype=dtype)._model.engine.backbone.model
+    states = torch.ones(1, 48, dtype=module.dtype) * torch.arange(1, 49) % 7
+    ours, theirs = (m.model.layers[0].mlp.down_proj for m in (loaded, module))
+    with torch.no_grad():
+        states = states.to(module.dtype)
+        assert ours(states).equal(theirs(states)) and not ours(states).equal(
+            theirs.base_layer(states)
+        )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [5, 7]},
+        {"use_dora": True},
+    ],
+    ids=str,
+)
+def test_an_unmerged_adapter_is_shared_and_gives_pefts_result(settings, tmp_path):
+    module = tiny_module(tie_word_embeddings=True).half()
+    base = save_model(tmp_path / "base", module)
+    expected = save_adapter(tmp_path / "adapter", base, module=module, **settings)
+    scorer = Scorer(tmp_path / "adapter", dtype="half")
+    assert scorer.mode_reason.startswith("forest") and scorer.info.dtype == "float16"
+    assert scorer.score([5, 6], [[7]])[0].log_prob == pytest.approx(expected, abs=0.01)
+
+
+def test_an_adapter_on_another_adapter_is_refused(tiny_model, tmp_path):
+    save_adapter(tmp_path / "first", tiny_model)
+    save_adapter(tmp_path / "second", str(tmp_path / "first"))
+    for model, adapter in (("first", tmp_path / "second"), ("second", None)):
+        with pytest.raises(UsageError, match=r"first is itself an adapter, so .*second cannot"):
+            Scorer(tmp_path / model, adapter=adapter)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("rows", [330, 310])
+def test_both_tables_saved_whole_after_a_resize_give_pefts_result(rows, tied, tmp_path):
+    module = tiny_module(tie_word_embeddings=tied)
+    base = module.config.name_or_path = save_model(tmp_path / "base", module)
+    module.name_or_path, tokens = base, (5, rows - 2, rows - 1)
+    module.resize_token_embeddings(rows)
+    both = ["embed_tokens", "lm_head"]
+    expected = save_adapter(
+        tmp_path / "a", base, module=module, tokens=tokens, modules_to_save=both
+    )
+    assert Scorer(tmp_path / "a").score(tokens[:2], [tokens[2:]])[0].log_prob == near(expected)
+
+
 def test_a_jobs_workers_load_the_adapters_revision(tiny_model, tmp_path, cli, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -45,6 +109,12 @@ def test_a_jobs_workers_load_the_adapters_revision(tiny_model, tmp_path, cli, mo
         (repository / "refs" / branch).write_text(commit)
         expected[branch] = save_adapter(repository / "snapshots" / commit, tiny_model, seed)
     assert expected["main"] != near(expected["older"])
+
+    from prefixscore.harness import PrefixScoreLM
+
+    harness = PrefixScoreLM(tiny_model, peft="our/adapter", revision="older")
+    assert harness._loglikelihood_tokens([(None, [5, 6], [7])])[0][0] == near(expected["older"])
+    assert harness.get_model_info()["peft_sha"] == "1" * 40
 
     rows = tmp_path / "rows.jsonl"
     rows.write_text(json.dumps({"prompt": [5, 6], "candidates": [[7]]}))

@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 
@@ -202,3 +203,29 @@ def test_a_vision_tower_takes_no_memory_and_its_placeholder_is_a_row_error(tmp_p
     loaded = Scorer(tmp_path / "mistral3")._model.engine.backbone.model
     text = {*wrapper.model.language_model.parameters(), *wrapper.lm_head.parameters()}
     assert loaded.num_parameters() == sum(map(torch.numel, text)) < wrapper.num_parameters()
+
+
+def test_threads_that_load_in_different_dtypes_leave_the_default_alone(tiny_model):
+    dtypes = ["bfloat16", "float16", "float32"] * 2
+    with ThreadPoolExecutor(3) as pool:
+        scorers = list(pool.map(lambda dtype: Scorer(tiny_model, dtype=dtype), dtypes))
+    assert torch.get_default_dtype() == torch.float32
+    assert [str(s._model.engine.backbone.dtype) for s in scorers] == [f"torch.{d}" for d in dtypes]
+
+
+def test_results_do_not_depend_on_the_default_dtype_that_another_load_has_set(scorer):
+    decider, question = (
+        Scorer(CASES / "decision_tiny"),
+        {"question": "Late?", "options": ["a", "b"]},
+    )
+
+    def results():
+        [answer] = decider.decide("It is late.", [question])
+        return [scorer.score([5, 6], [[7, 8]])[0].log_prob, answer["top_probability"]]
+
+    before = results()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert results() == pytest.approx(before, abs=1e-5)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,4 +1,4 @@
-"""Merging a PEFT adapter into its base model, so that the result is what PEFT's forward gives."""
+"""Putting a PEFT adapter on its base model, so that the result is what PEFT's forward gives."""
 
 import warnings
 from typing import Any
@@ -12,7 +12,8 @@ from prefixscore._model.weights import WrongWeightsError, some
 _WHOLE_TABLES = (".weight", ".base_layer.weight")
 
 
-def merge_adapter(module: Any, adapter: Source) -> Any:
+def with_adapter(module: Any, adapter: Source) -> Any:
+    """It is merged only in float32. In half precision, rounding would erase much of it."""
     try:
         import peft
     except ImportError as error:
@@ -20,31 +21,44 @@ def merge_adapter(module: Any, adapter: Source) -> Any:
 
     config = peft.PeftConfig.from_pretrained(adapter.name, revision=adapter.commit)
     if config.is_prompt_learning:
-        raise ValueError(f"{config.peft_type.value} adds virtual tokens, which cannot be merged")
+        raise ValueError(
+            f"{config.peft_type.value} adds virtual tokens, which cannot be scored with"
+        )
     weights = peft.load_peft_weights(adapter.name, "cpu", revision=adapter.commit)
     if config.task_type == "SEQ_CLS" and not any(".score." in name for name in weights):
         raise ValueError("it has no weights for the classification head")
     _grow_vocabulary(module, weights)
+    # After a resize, PEFT saves each whole table a second time, under its inner name.
+    twice = {key.replace(".weight", ".modules_to_save.weight") for key in weights}
     with warnings.catch_warnings(action="ignore"):  # what they warn of is checked here
         try:
             adapted = peft.PeftModel.from_pretrained(module, adapter.name, revision=adapter.commit)
         except ValueError as error:
             raise WrongWeightsError(str(error)) from error
         report = adapted.load_adapter(adapter.name, "default", revision=adapter.commit)
-        if strays := report.unexpected_keys:
+        if strays := set(report.unexpected_keys) - twice:
             raise WrongWeightsError(f"these weights match no module of the model: {some(strays)}")
         if missing := report.missing_keys:
             raise WrongWeightsError(f"it has no weights for {some(missing)}")
         expected = _logits(adapted)
         _untie(adapted)
-        merged = adapted.merge_and_unload()
-    if any(table.weight.isnan().any() for table in _tables(merged)):
+        ready = adapted.merge_and_unload() if module.dtype == torch.float32 else _unwrap(adapted)
+    if any(table.weight.isnan().any() for table in _tables(ready)):
         raise ValueError("it adds tokens, but not their rows of the embeddings and the head")
-    # Merging rounds the weights, by much in half precision.
-    allowed = 1e-3 if module.dtype == torch.float32 else 0.25
-    if (_logits(merged) - expected).abs().max() > allowed * expected.abs().max():
-        raise ValueError("merging it changes the model's results")
-    return merged
+    if (_logits(ready) - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise ValueError("its results differ from those of PEFT's own forward")
+    return ready
+
+
+def _unwrap(adapted: Any) -> Any:
+    """The model with PEFT's layers in it, and with the modules that were saved whole in place."""
+    from peft.utils import ModulesToSaveWrapper
+
+    model = adapted.get_base_model()
+    for name, part in list(model.named_modules()):
+        if isinstance(part, ModulesToSaveWrapper):
+            model.set_submodule(name, part.modules_to_save["default"])
+    return model
 
 
 def _grow_vocabulary(module: Any, weights: dict[str, torch.Tensor]) -> None:

@@ -4,7 +4,6 @@ Its weights can change in ways that leave no trace, so nothing that it computed 
 """
 
 import copy
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,10 +16,9 @@ import transformers
 from prefixscore._errors import UsageError
 from prefixscore._model.model import Model
 from prefixscore._model.options import ModelOptions
-from prefixscore._model.source import Source, locate
-from prefixscore._model.tokenizer_files import load_tokenizer
+from prefixscore._model.source import Source
+from prefixscore._model.twin import Twin
 from prefixscore._options import flag
-from prefixscore._text.tokenizer import Tokenizer
 
 
 class BorrowedModel(Model):
@@ -30,12 +28,8 @@ class BorrowedModel(Model):
         self._module = _unwrapped(given)
         if tokenizer is None:
             raise UsageError("a model in memory needs its tokenizer: pass tokenizer=")
-        if isinstance(tokenizer, str | os.PathLike):
-            trust = options.trust_remote_code
-            tokenizer = load_tokenizer(locate(os.fspath(tokenizer)), None, trust_remote_code=trust)
-        self._given_tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
         name = self._module.config.name_or_path or type(self._module).__name__
-        super().__init__(replace(options, model=name, prefix_cache_mb=0))
+        super().__init__(replace(options, model=name, prefix_cache_mb=0), tokenizer)
         self._check_options(options)
         self._lock, self._lent, self._shape = threading.RLock(), False, self._shape_now()
         self._unloaded = set(vars(self)) | {"_unloaded"}
@@ -47,26 +41,19 @@ class BorrowedModel(Model):
             if self._lent:
                 yield
                 return
-            modes = {part: part.training for part in self._module.modules()}
             self._lent = True
             try:
                 self._refresh()
-                self._module.eval()
                 with torch.autocast(self.device.type, enabled=False):
                     yield
             finally:
                 self._lent = False
-                for part, training in modes.items():
-                    part.training = training
-                    for name, buffer in list(part.named_buffers(recurse=False)):
-                        if buffer.is_inference():  # as dynamic RoPE leaves; training refuses it
-                            setattr(part, name, buffer.clone())
 
     def _locate(self) -> tuple[Source, Source | None]:
         return _NoFiles(self.options.model, None), None
 
     def _load_with(self, loader: Callable[..., Any], may_lack: str | None = None) -> Any:
-        return self._module
+        return self._twin.model
 
     def _check_options(self, asked: ModelOptions) -> None:
         for name in ("revision", "adapter", "prefix_cache_mb"):
@@ -83,15 +70,15 @@ class BorrowedModel(Model):
                 delattr(self, name)
             self._shape, self.running, self._kept = shape, None, {}
             self._adopt()
+        self._twin.follow()
         self._computed.clear()
 
     def _adopt(self) -> None:
+        self._twin = Twin(self._module)
         self.config = copy.deepcopy(self._module.config)
         self.config.architectures = [type(self._module).__name__]
         self.device = self._module.device
         self.options = replace(self.options, dtype=str(self._module.dtype).removeprefix("torch."))  # type: ignore[arg-type]
-        # A copy, since the caller's padding or truncation would stay switched on in the original.
-        self.tokenizer = Tokenizer(copy.deepcopy(self._given_tokenizer))
 
     def _shape_now(self) -> list[object]:
         weights = [(id(p), p.shape, p.dtype, p.device) for p in self._module.parameters()]

@@ -34,7 +34,7 @@ def check_classifier(config: Any, name: str, *, adapted: bool) -> None:
             f"{name} is an encoder ({config.model_type}): each of its tokens sees the later ones, "
             "so nothing can be shared. Run it with sentence-transformers"
         )
-    if config.num_labels != 1 and not adapted:
+    if config.num_labels > 2 and not adapted:  # a config that names no number is read as 2
         raise UsageError(f"{name} has {config.num_labels} labels, and a score needs exactly one")
 
 
@@ -47,13 +47,18 @@ class Classifier:
     """How far its value may well be from float32's."""
 
     @staticmethod
+    def over(engine: "Engine", head: Any, drift: Drift) -> "Classifier":
+        exact = Classifier(engine, head)
+        return replace(exact, drift=drift.through(exact._values))
+
+    @staticmethod
     def of(module: Any, engine: "Engine", drift: Drift) -> "Classifier":
         """Raises unless the model's own forward is this head on the last token's state."""
         import torch
 
         head = getattr(module, "score", None)
         if isinstance(head, torch.nn.Linear):
-            ours = Classifier(engine, head.to(engine.backbone.device))
+            ours = Classifier.over(engine, head.to(engine.backbone.device), drift)
             tokens = np.setdiff1d(range(3, 12), [getattr(module.config, "pad_token_id", None) or 0])
             with torch.inference_mode():
                 own = module(
@@ -64,7 +69,7 @@ class Classifier:
             [found] = ours([Fan.to_last(tokens.astype(np.int32))])
             vars(engine.stats).update(before)
             if abs(found - own) <= allowed * (1 + abs(own)):
-                return replace(ours, drift=drift.through(ours._values))
+                return ours
         raise ValueError("its head is not one linear layer on the last token")
 
     def __call__(self, fans: Sequence[Fan]) -> np.ndarray:

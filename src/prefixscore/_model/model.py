@@ -1,11 +1,12 @@
 """A model whose parts load on first use, so that each task pays only for what it needs."""
 
+import copy
 import gc
-import json
 import logging
 import os
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -24,8 +25,9 @@ from prefixscore._model.classifier import Classifier, check_classifier, has_clas
 from prefixscore._model.failures import explained
 from prefixscore._model.kinds import find_agentjev_weights, refuse_unless_causal
 from prefixscore._model.options import DType, ModelOptions, default_dtype
-from prefixscore._model.source import Source, locate
+from prefixscore._model.source import Source, base_and_adapter, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
+from prefixscore._model.value_head import VALUE_HEAD, find_value_head, load_value_head
 from prefixscore._text import rule
 from prefixscore._text.chat import Chat
 from prefixscore._text.tokenizer import Tokenizer
@@ -45,6 +47,7 @@ _ORDINARY_TEXT = (
     "Question: Why was the parcel late?\nAnswer: The address was incomplete."
 )
 _USUAL_WEIGHTS = 1e9
+_LOADING = threading.RLock()
 _Kept = TypeVar("_Kept")
 
 
@@ -56,7 +59,12 @@ class Model:
     """The time that chat templates print, so that all the parts of a job agree."""
     _last_chat: Chat | None = None
 
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, tokenizer: Any = None) -> None:
+        """`tokenizer` is a name, a folder or an object, which replaces the checkpoint's own."""
+        if isinstance(tokenizer, str | os.PathLike):
+            trust = options.trust_remote_code
+            tokenizer = load_tokenizer(locate(os.fspath(tokenizer)), None, trust_remote_code=trust)
+        self._given_tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
         self.options = options
         self.stats = Stats()
         self.source, self.adapter = self._locate()
@@ -74,9 +82,7 @@ class Model:
         options = self.options
         source = locate(options.model, options.revision)
         adapter = locate(options.adapter, options.adapter_revision) if options.adapter else None
-        if not source.file("config.json") and (base := _base_of_adapter(source)):
-            return locate(base), source
-        return source, adapter
+        return base_and_adapter(source, adapter)
 
     def in_use(self) -> AbstractContextManager[None]:
         """Every call that a `Scorer` makes is within this."""
@@ -175,6 +181,9 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        if self._given_tokenizer is not None:
+            # A copy, since the caller's padding or truncation would stay switched on.
+            return Tokenizer(copy.deepcopy(self._given_tokenizer))
         trust = self.options.trust_remote_code
         with self.loading("tokenizer"):
             return Tokenizer(load_tokenizer(self.source, self.adapter, trust_remote_code=trust))
@@ -249,7 +258,7 @@ class Model:
 
     @cached_property
     def is_classifier(self) -> bool:
-        """Whether it ends in a classification head. If so, but that cannot be run, this raises."""
+        """Whether it has a classification or value head. If that cannot be run, this raises."""
         try:
             config = self.config
         except UsageError:
@@ -257,12 +266,22 @@ class Model:
         with self.loading("config"):
             if found := has_classification_head(config, self.adapter):
                 check_classifier(config, self.options.model, adapted=bool(self.adapter))
-        return found
+        return found or bool(self._value_head)
+
+    @cached_property
+    def _value_head(self) -> Path | None:
+        if has_classification_head(self.config, self.adapter) or self.agentjev_weights:
+            return None
+        with self.loading("weights"):
+            return (self.adapter and find_value_head(self.adapter)) or find_value_head(self.source)
 
     @cached_property
     def classifier(self) -> Classifier:
         from transformers import AutoModelForSequenceClassification as Auto
 
+        if self._value_head:
+            with self.loading("value head"):
+                return Classifier.over(self.engine, load_value_head(self._value_head), self.drift)
         # An adapter brings the head that its base model lacks.
         load = partial(self._load_with, partial(Auto.from_pretrained, num_labels=1), "score.")
         module = self.with_headroom(load, lambda whole: whole.base_model)
@@ -273,6 +292,7 @@ class Model:
     def classified(self, paths: Sequence[Tokens]) -> list[Fan]:
         """The paths as the classification head reads them: up to the last token that is no pad."""
         pad = getattr(self.config.get_text_config(), "pad_token_id", None)
+        pad = None if self._value_head else pad  # a value head reads the very last
         ends = (np.flatnonzero(path != pad).max(initial=0) + 1 for path in paths)
         return [Fan.to_last(path[:end]) for path, end in zip(paths, ends, strict=True)]
 
@@ -318,9 +338,12 @@ class Model:
         """Refuse any other kind of model, without loading weights."""
         self.keep("is causal", partial(refuse_unless_causal, self))
 
-    def loading(self, part: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def loading(self, part: str) -> Iterator[None]:
         """Turn whatever a loader raises into one plain message."""
-        return self._explained(f"cannot load the {part} of {self.options.model}")
+        # transformers sets the whole process's default dtype while it builds a model.
+        with _LOADING, self._explained(f"cannot load the {part} of {self.options.model}"):
+            yield
 
     def _running(self) -> AbstractContextManager[None]:
         return self._explained(f"cannot run {self.options.model} on {self.device}")
@@ -356,7 +379,7 @@ class Model:
         raise UsageError(failures[0])
 
     def _load_with(self, loader: Callable[..., Any], may_lack: str | None = None) -> Any:
-        from prefixscore._model.adapter import merge_adapter
+        from prefixscore._model.adapter import with_adapter
         from prefixscore._model.weights import load_weights
 
         options = {"dtype": self.dtype, "attn_implementation": self.exact_attention}
@@ -371,8 +394,9 @@ class Model:
             )
         if self.adapter:
             with self.loading(f"adapter {self.adapter.name}"):
-                module = merge_adapter(module, self.adapter)
-        self.note_unused([name for name in unused if not (may_lack and "lm_head" in name)])
+                module = with_adapter(module, self.adapter)
+        elsewhere = ("lm_head", VALUE_HEAD) if may_lack else (VALUE_HEAD,)
+        self.note_unused([name for name in unused if not any(part in name for part in elsewhere)])
         return module
 
 
@@ -381,8 +405,3 @@ def quiet_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _base_of_adapter(source: Source) -> str | None:
-    path = source.file("adapter_config.json")
-    return json.loads(path.read_bytes()).get("base_model_name_or_path") if path else None

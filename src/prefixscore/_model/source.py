@@ -1,13 +1,15 @@
 """Where a model's files are, and which exact version they hold."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from prefixscore._errors import UsageError, first_line
 
 _MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".py", ".tiktoken"}
-_MARKER_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_ADAPTER_CONFIG = "adapter_config.json"
+_MARKER_FILES = ("config.json", _ADAPTER_CONFIG, "tokenizer_config.json")
 
 
 class UnreachableError(UsageError):
@@ -61,6 +63,25 @@ def locate(name: str, revision: str | None = None) -> Source:
         f"cannot load the model {name!r}{at}: it is not a folder, and neither the Hugging Face "
         "Hub nor its local cache gave a model of that name"
     )
+
+
+def base_and_adapter(model: Source, adapter: Source | None) -> tuple[Source, Source | None]:
+    """An adapter that is given as the model brings the base model that it names."""
+    if not (adapter or model.file("config.json")) and (path := model.file(_ADAPTER_CONFIG)):
+        settings = json.loads(path.read_bytes())
+        if base := settings.get("base_model_name_or_path"):
+            model, adapter = locate(base, on_hub(base, settings.get("revision"))), model
+    if adapter and model.file(_ADAPTER_CONFIG):
+        raise UsageError(
+            f"{model.name} is itself an adapter, so {adapter.name} cannot go on top of it. "
+            "Merge it into its base model first, with PEFT's merge_and_unload"
+        )
+    return model, adapter
+
+
+def on_hub(name: str, revision: str | None) -> str | None:
+    """The revision, unless `name` is a folder: other libraries ignore it there."""
+    return None if Path(name).expanduser().is_dir() else revision
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path | None:

@@ -38,7 +38,10 @@ def load_weights(
     if settings and not AutoHfQuantizer.supports_quant_method(settings):
         raise ValueError("transformers cannot read that format")  # it would go on as if it could
     try:
-        module, report = loader(name, output_loading_info=True, **options)
+        # Weights of the wrong shape are refused below, where they can be named.
+        module, report = loader(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
         unused = sorted(report["unexpected_keys"])
     except ImportError:
         text = config.get_text_config()
@@ -51,6 +54,10 @@ def load_weights(
         if report["missing_keys"]:
             raise
         unused = []
+    for key, saved, expected in sorted(report["mismatched_keys"]):
+        if key == "score.weight":
+            raise ValueError(f"it has {saved[0]} labels, and a score needs exactly one")
+        raise ValueError(f"its {key} has the shape {[*saved]}, but its config says {[*expected]}")
     if missing := [k for k in report["missing_keys"] if not (may_lack and k.startswith(may_lack))]:
         raise WrongWeightsError(
             f"{len(missing)} of a {type(module).__name__}'s weights are not in the checkpoint "

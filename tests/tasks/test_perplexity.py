@@ -6,11 +6,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from lm_eval.models.huggingface import HFLM
+from tokenizers import Regex, normalizers
+from tokenizers.processors import TemplateProcessing
 
 from prefixscore import Scorer, UsageError
 from prefixscore.tasks import PerplexityTask, _perplexity
 from tests.engine.test_architectures import LONGROPE
-from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
+from tests.support import (
+    TEXT,
+    eager_log_probs,
+    near,
+    read_cases,
+    save_model,
+    tiny_module,
+    tiny_tokenizer,
+)
 
 TEXTS = ["I", "café 日本", *(TEXT[:length] for length in range(40, 70, 3)), TEXT * 3]
 
@@ -54,6 +64,53 @@ def test_a_stride_scores_each_token_once_after_as_much_as_fits(tiny_model):
     for options, message in (({"window": 513}, "context is 512"), ({"stride": 513}, "would skip")):
         with pytest.raises(UsageError, match=message):
             Scorer(tiny_model, task=PerplexityTask(**options))
+
+
+@pytest.mark.parametrize(("opening", "stride"), [([0], None), ([0], 5), ([0, 7, 8], None)])
+def test_every_window_opens_as_the_tokenizer_opens_a_text(opening, stride, tmp_path):
+    module, tokenizer = tiny_module(), tiny_tokenizer()
+    text, names = tokenizer(TEXT)["input_ids"], tokenizer.convert_ids_to_tokens(opening)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single=[*names, "$A"], special_tokens=list(zip(names, opening, strict=True))
+    )
+    room = 17 - len(opening)
+    ends = [*range(room, len(text), stride or room), len(text)]
+    expected = sum(
+        sum(eager_log_probs(module, opening + text[end - room : end], 17 - (end - start)))
+        for start, end in zip([0, *ends], ends, strict=False)
+    )
+    scorer = Scorer(save_model(tmp_path, module, tokenizer))
+    rows = [{"text": TEXT}, {"text": "".join(names) + TEXT}]
+    plain, spelt_out = scorer(rows, task=PerplexityTask(window=16, stride=stride))
+    assert (plain["log_prob"], plain["num_tokens"]) == (near(expected), len(text))
+    assert spelt_out["bits_per_byte"] == near(plain["bits_per_byte"])
+    if len(opening) > 2:
+        with pytest.raises(UsageError, match="no room"):
+            scorer(rows, task=PerplexityTask(window=2))
+
+
+def test_text_that_the_tokenizer_drops_is_not_counted(smollm):
+    task = PerplexityTask()
+    table = smollm(pa.Table.from_pylist(read_cases("faults/dropped_bytes.jsonl")), task=task)
+    clean, padded, parted, halves = table.to_pylist()
+    assert [row["bits_per_byte"] for row in (clean, padded)] == pytest.approx([1.98] * 2, abs=0.01)
+    assert clean["warnings"] == [] and "200 of its bytes" in padded["warnings"][0]
+    assert (parted["scored_bytes"], parted["scored_words"]) == (24, 5)
+    assert halves["scored_bytes"] == len(halves["text"].encode()) - 3  # each sign's first byte
+    alone, pooled = (task.metrics(task.tally(table[:rows])) for rows in (1, 2))
+    assert pooled == pytest.approx(alone)
+    stored = table[:1].drop_columns(["scored_bytes", "scored_words"])
+    assert task.tally(stored) == task.tally(table[:1])
+
+
+def test_collapsed_spaces_are_dropped_text_and_composed_accents_are_not(tmp_path):
+    tokenizer = tiny_tokenizer()
+    steps = [normalizers.NFC(), normalizers.Replace(Regex(" {2,}"), " ")]
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+    scorer = Scorer(save_model(tmp_path, tiny_module(), tokenizer), task=PerplexityTask())
+    spaced, accented = scorer([{"text": "It" + " " * 99 + "is"}, {"text": "cafe\u0301"}])
+    assert spaced["scored_bytes"] == 5 and "98 of its bytes" in spaced["warnings"][0]
+    assert (accented["scored_bytes"], accented["warnings"]) == (6, [])
 
 
 def test_the_command_pools_all_rows(cli, tiny_model, tmp_path):

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +27,41 @@ from prefixscore._table.rows import read_rows
 from prefixscore._table.task import Result, Row, Task
 from prefixscore._text.joins import whole_tokens
 from prefixscore._text.rule import check_tokens
+from prefixscore._text.tokenizer import Tokenizer
 
 _USUAL_WINDOW, _TOKENS_PER_CALL = 4096, 1 << 17
+_COUNTS = ("scored_bytes", "scored_words")
 _GAP = re.compile(r"\s+")
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredText:
+    """How much of a text its tokens spell. What the tokenizer drops was never predicted."""
+
+    bytes: int
+    words: int
+    dropped: int = 0
+
+    @staticmethod
+    def whole(text: str) -> "ScoredText":
+        gaps = sum(1 for _ in _GAP.finditer(text))
+        return ScoredText(len(text.encode()), 1 + gaps)  # as lm-eval counts words
+
+    @staticmethod
+    def of(tokenizer: Tokenizer, text: str, tokens: Tokens) -> "ScoredText":
+        text = text.removeprefix("".join(map(tokenizer.speller.alone, tokenizer.opening.tolist())))
+        distinct, places = np.unique(tokens, return_inverse=True)
+        pieces = [
+            b"" if token == tokenizer.unknown else tokenizer.speller.bytes_of(token)
+            for token in distinct.tolist()
+        ]
+        spelt = b"".join(np.array(pieces, object)[places])
+        if tokenizer.speller.adds_space and not text.startswith(" "):
+            spelt = spelt.removeprefix(b" ")
+        whole, read = ScoredText.whole(text), spelt.decode(errors="replace")
+        if len(spelt) >= whole.bytes or normalize("NFKC", read) == normalize("NFKC", text):
+            return whole
+        return ScoredText(len(spelt), ScoredText.whole(read).words, whole.bytes - len(spelt))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +69,9 @@ class Document:
     tokens: Tokens
     start: int
     """The tokens before this open the text, and are not scored."""
-    utf8_bytes: int
+    own_opening: int
+    """How many of those the tokenizer itself adds. Its model expects them in every window."""
+    text: ScoredText
     window: int
     stride: int
 
@@ -45,19 +80,25 @@ class Document:
         return len(self.tokens)
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        lost = f"text dropped: the tokenizer has no tokens for {self.text.dropped} of its bytes"
+        return (lost,) if self.text.dropped else ()
+
+    @property
     def fans(self) -> Iterator[Fan]:
         """Each is fed `window` tokens at most, and scores those that none before it has."""
         start, end = self.start, self.window + 1
+        opening, room = self.tokens[: self.own_opening], self.window + 1 - self.own_opening
         while start < len(self.tokens):
             end = min(end, len(self.tokens))
-            stem = self.tokens[max(0, end - self.window - 1) : start]
+            stem = np.append(opening, self.tokens[max(len(opening), end - room) : start])
             yield Fan(stem, Ragged.of([self.tokens[start:end]]), last_is_fed=False)
-            start, end = end, end + self.stride
+            start, end = end, end + min(self.stride, room)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PerplexityTask(Task[Document]):
-    """Adds `log_prob`, `num_tokens`, `loss`, `perplexity` and `bits_per_byte` to rows of text."""
+    """Adds `log_prob`, `loss`, `perplexity`, `bits_per_byte` and their counts to rows of text."""
 
     name = "perplexity"
 
@@ -75,7 +116,7 @@ class PerplexityTask(Task[Document]):
     def result_fields(self) -> list[pa.Field]:
         fields = {"log_prob": pa.float64(), "num_tokens": pa.int64()}
         figures = dict.fromkeys(["loss", "perplexity", "bits_per_byte"], pa.float64())
-        return list(pa.schema(fields | figures))
+        return list(pa.schema(fields | figures | dict.fromkeys(_COUNTS, pa.int64())))
 
     def check(self, model: Model) -> None:
         super().check(model)
@@ -84,6 +125,8 @@ class PerplexityTask(Task[Document]):
             raise UsageError(f"--window is {window}, but the model's context is {context}")
         if (self.stride or 0) > window:
             raise UsageError(f"--stride {self.stride} would skip tokens, as the window is {window}")
+        if window < len(model.tokenizer.opening):
+            raise UsageError(f"--window {window} has no room for the tokenizer's opening tokens")
         if model.tokenizer.opener is None:
             raise UsageError("the tokenizer has no BOS or EOS to put before a document")
 
@@ -95,10 +138,11 @@ class PerplexityTask(Task[Document]):
             tokens = tokenizer.with_bos(whole_tokens(tokenizer, text))
             if not (start := len(tokenizer.opening)):
                 tokens, start = np.insert(tokens, 0, tokenizer.opener or 0), 1
-            if len(tokens) == start:
+            if not (scored := ScoredText.of(tokenizer, text, tokens[start:])).bytes:
                 raise RowError("empty text: it has no tokens")
             check_tokens(Fan.of_path(tokens, start), model.limits)
-            return Document(tokens, start, len(text.encode()), window, self.stride or window)
+            opening = len(tokenizer.opening)
+            return Document(tokens, start, opening, scored, window, self.stride or window)
 
         return each(document, rows)
 
@@ -116,10 +160,14 @@ class PerplexityTask(Task[Document]):
     def tally(self, table: pa.Table) -> Counter[str]:
         columns = (table[self.column_prefix + name] for name in ("loss", "num_tokens"))
         tally = tally_losses(*(column.to_pylist() for column in columns))
-        for row in read_rows(table, [self.text_column]):
-            text = as_text(row[self.text_column], "text")
-            tally["bytes"] += len(text.encode())
-            tally["words"] += 1 + sum(1 for _ in _GAP.finditer(text))  # as lm-eval counts them
+        names = [self.column_prefix + name for name in _COUNTS]
+        if set(names) <= set(table.column_names):
+            texts = map(ScoredText, *(table[name].to_pylist() for name in names))
+        else:  # a stored job may lack them
+            cells = (row[self.text_column] for row in read_rows(table, [self.text_column]))
+            texts = map(ScoredText.whole, (as_text(cell, "text") for cell in cells))
+        for text in texts:
+            tally.update(bytes=text.bytes, words=text.words)
         return tally
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
@@ -162,5 +210,8 @@ def _as_row(scored: tuple[Document, float]) -> Result:
         "num_tokens": count,
         "loss": -total / count,
         "perplexity": perplexity_of(-total / count),
-        "bits_per_byte": -total / document.utf8_bytes / math.log(2),
+        "bits_per_byte": -total / document.text.bytes / math.log(2),
+        "scored_bytes": document.text.bytes,
+        "scored_words": document.text.words,
+        "warnings": document.warnings,
     }

@@ -1,13 +1,15 @@
 """What sentence-transformers' `CrossEncoder` would do with a checkpoint, read from its files."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from prefixscore._engine.ragged import Tokens
+from prefixscore._engine.ragged import NO_TOKENS, Tokens, common_prefix
 from prefixscore._errors import RowError, UsageError, first_line
 from prefixscore._model import Model
 from prefixscore._text.tokenizer import Tokenizer, check_unicode
@@ -18,6 +20,8 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Tanh": np.tanh,
 }
 sigmoid = _ACTIVATIONS["Sigmoid"]
+_ROLES = ("query", "document")
+_LONGEST_REAL_LENGTH = 10**9  # a tokenizer with no limit has a far larger number
 
 
 @dataclass(frozen=True)
@@ -28,51 +32,119 @@ class CrossEncoder:
     """The score is the first one's logit, less that of any second. A classifier has none."""
     message_format: str | None
     """Either "flat" or "structured". None means that the tokenizer joins the two texts."""
-    template_options: Mapping[str, Any] = field(default_factory=dict)
+    processing: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The checkpoint's `processing_kwargs`."""
+    max_length: int | None = None
+    """The checkpoint's own limit, to which a longer pair is cut."""
+    cutter: Any = None
+    """A copy of the tokenizer, since asking one to truncate changes it for all its users."""
 
-    def tokens(self, tokenizer: Tokenizer, query: str, document: str) -> Tokens:
+    def tokens(self, tokenizer: Tokenizer, query: str, document: str) -> tuple[Tokens, bool]:
+        """The pair's tokens, and whether they were cut."""
         check_unicode(query + document)
+        length, pair = self.max_length, ((self.instruction or "") + query, document)
         if self.message_format:
-            return tokenizer.encode([self._rendered(tokenizer, query, document)])[0]
-        pair = (self.instruction or "") + query, document
-        return np.array(tokenizer.hf([pair], verbose=False)["input_ids"][0], np.int32)
+            whole = self._as_messages(tokenizer, query, document)
+        else:
+            whole = np.array(tokenizer.hf([pair], verbose=False)["input_ids"][0], np.int32)
+        if not length or len(whole) <= length:
+            return whole, False
+        if not self.message_format:
+            strategy = _setting(self.processing, "truncation", "longest_first")
+            try:
+                cut = self.cutter([pair], truncation=strategy, max_length=length)["input_ids"][0]
+            except Exception as error:  # the library has no type of its own for this
+                raise RowError(f"too long: {first_line(error)}") from error
+            return np.array(cut, np.int32), True
+        kept = whole[-length:] if tokenizer.hf.truncation_side == "left" else whole[:length]
+        ending = self._ending(tokenizer)[-length:]
+        return np.concatenate([kept[: length - len(ending)], ending]), True
 
-    def _rendered(self, tokenizer: Tokenizer, query: str, document: str) -> str:
+    def _ending(self, tokenizer: Tokenizer) -> Tokens:
+        """What the template writes after the document. It is kept, as the score is read there."""
+        if not _setting(self.processing, "restore_suffix", True):
+            return NO_TOKENS
+        one, other = (self._as_messages(tokenizer, text, text) for text in ("0", "1 2 3 4"))
+        return one[len(one) - common_prefix(one[::-1], other[::-1]) :]
+
+    def _as_messages(self, tokenizer: Tokenizer, query: str, document: str) -> Tokens:
         texts = {"system": self.instruction} if self.instruction else {}
         flat = self.message_format == "flat"
         messages = [
             {"role": role, "content": text if flat else [{"type": "text", "text": text}]}
             for role, text in (texts | {"query": query, "document": document}).items()
         ]
+        options = self.processing.get("chat_template", {})
         try:
-            return tokenizer.hf.apply_chat_template(
-                messages, tokenize=False, **self.template_options
-            )
+            text = tokenizer.hf.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template may raise anything
             raise RowError(f"chat template failed: {first_line(error)}") from error
+        return tokenizer.encode([text])[0]
 
 
 def read_cross_encoder(model: Model) -> CrossEncoder | None:
-    """None for a causal model that was not saved as one."""
+    """None for a causal model that is no reranker."""
     with model.loading("settings for reranking"):
         settings = _json(model, "config_sentence_transformers.json")
         saved = settings.get("model_type") == "CrossEncoder"
-        if not (saved or model.is_classifier):
-            return None
         first = _json(model, "sentence_bert_config.json") if saved else {}
-        options = dict(first.get("processing_kwargs", {}).get("chat_template", {}))
-        options.pop("restore_suffix", None)
         found = CrossEncoder(
-            _activation(settings, model.config),
+            sigmoid,
             settings.get("prompts", {}).get(settings.get("default_prompt_name")),
-            _logit_tokens(model, _json(model, "modules.json")[1:] if saved else []),
+            [],
             None,
-            options,
+            first.get("processing_kwargs", {}),
         )
-        if "modality_config" in first:
-            message = first["modality_config"].get("message")
-            return replace(found, message_format=message and message.get("format", "flat"))
-        return replace(found, message_format=None if saved else _format_that_shows(found, model))
+        if message := first.get("modality_config", {}).get("message"):
+            found = replace(found, message_format=message.get("format", "flat"))
+        elif not saved:
+            found = replace(found, message_format=_format_that_shows(found, model))
+
+        if saved or model.is_classifier:
+            tokens = _logit_tokens(model, _json(model, "modules.json")[1:] if saved else [])
+        elif found.message_format and _is_made_for_pairs(found, model.tokenizer):
+            tokens = _yes_and_no(model)
+        else:
+            return None
+        length = _max_length(model, first)
+        return replace(
+            found,
+            activation=_activation(settings, model.config),
+            logit_tokens=tokens,
+            max_length=length,
+            cutter=deepcopy(model.tokenizer.hf) if length and not found.message_format else None,
+        )
+
+
+def _setting(processing: Mapping[str, Mapping[str, Any]], name: str, default: Any) -> Any:
+    groups = (processing.get(group, {}) for group in ("chat_template", "text", "common"))
+    return next((group[name] for group in groups if name in group), default)
+
+
+def _max_length(model: Model, first_module: Mapping[str, Any]) -> int | None:
+    """None if the checkpoint names no length that the model could read."""
+    processing, context = first_module.get("processing_kwargs", {}), model.limits.context
+    if _setting(processing, "truncation", True) in (False, "do_not_truncate"):
+        return None
+    usual = first_module.get("max_seq_length") or model.tokenizer.hf.model_max_length
+    length = _setting(processing, "max_length", None) or usual
+    return length if length <= (context or _LONGEST_REAL_LENGTH) else None
+
+
+def _is_made_for_pairs(found: CrossEncoder, tokenizer: Tokenizer) -> bool:
+    """Many chat templates write out any role, and so show a pair without being a reranker's."""
+    source = str(tokenizer.hf.chat_template)
+    if all(re.search(f"[\"']{role}[\"']", source) for role in _ROLES):
+        return True
+    frame = tokenizer.hf.decode(found.tokens(tokenizer, "", "")[0]).lower()
+    return "add_generation_prompt" not in source and all(role in frame for role in _ROLES)
+
+
+def _yes_and_no(model: Model) -> list[int]:
+    tokens = model.tokenizer.hf.convert_tokens_to_ids(["yes", "no"])
+    if {None, model.tokenizer.hf.unk_token_id} & set(tokens):
+        raise ValueError("it has a reranker's template, but no tokens 'yes' and 'no' to score")
+    return tokens
 
 
 def _json(model: Model, name: str) -> Any:
@@ -105,11 +177,11 @@ def _logit_tokens(model: Model, later_modules: list[dict[str, str]]) -> list[int
 
 
 def _format_that_shows(found: CrossEncoder, model: Model) -> str | None:
-    """A classifier's chat template is used if it has a place for a query and a document."""
+    """A chat template can be used if it has a place for a query and a document."""
     tokenizer, texts = model.tokenizer, ("onequery", "onedocument")
     for name in ("flat", "structured") if tokenizer.hf.chat_template else ():
         try:
-            tokens = replace(found, message_format=name).tokens(tokenizer, *texts)
+            tokens, _ = replace(found, message_format=name).tokens(tokenizer, *texts)
         except RowError:
             continue
         if all(text in tokenizer.hf.decode(tokens) for text in texts):

@@ -1,57 +1,93 @@
 """nDCG@10 and MRR, as sums that add up across parts."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from prefixscore._errors import RowError
-from prefixscore._table.gold import parse_numbers
+from prefixscore._table.gold import parse_numbers, readings
+from prefixscore._table.gold_task import Verdict
 
-_DEPTH = 10
-
-
-def judge(gold: object, ranking: Sequence[int]) -> dict[str, float]:
-    numbers, count = _numbers(gold), len(ranking)
-    grades = np.maximum(numbers, 0) if numbers.ndim else (np.arange(count) == numbers) * 1.0
-    ends = {} if numbers.ndim else {"index 0": int(numbers == 0), "index N": int(numbers == count)}
-    if grades.shape != (count,) or not np.isfinite(grades).all() or not grades.any():
-        return {"not judged": 1, **ends}
-    ranked, discounts = grades[ranking], 1 / np.log2(np.arange(len(grades)) + 2)
-    gained, ideal = (order[:_DEPTH] @ discounts[:_DEPTH] for order in (ranked, -np.sort(-grades)))
-    first = int(np.argmax(ranked > 0)) + 1
-    return {"judged": 1, "ndcg": float(gained / ideal), "rr": 1 / first, **ends}
+_DEPTH, _HIGHEST_GRADE = 10, 2.0**53
 
 
-def counts_from_one(totals: Counter[str]) -> bool:
-    """Read from 0, such indexes would each name the wrong document."""
-    return bool(totals["index N"]) and not totals["index 0"]
+def grade_readings(
+    gold: object, documents: Sequence[str], labels: Sequence[str] | None
+) -> tuple[str, dict[str, list[float]]]:
+    """The gold's group, and each document's grade under every format that fits."""
+    if (grades := _listed_grades(gold)) is not None:
+        usable = grades.shape == (len(documents),) and (abs(grades) < _HIGHEST_GRADE).all()
+        found = {"flags": np.maximum(grades, 0).tolist()} if usable and grades.max() > 0 else {}
+        return "lists of grades", found
+    named = readings(gold, documents, labels).items()
+    return "", {name: [float(n in own) for n in range(len(documents))] for name, own in named}
 
 
-def quality_metrics(totals: Counter[str]) -> dict[str, float]:
-    if not (judged := totals["judged"]) or counts_from_one(totals):
+def figures_of(grades: Sequence[float], relevance: Sequence[float]) -> dict[str, float]:
+    """One query's figures, and those of the order in which its documents came."""
+    gains, figures = np.array(grades, float), dict[str, float]()
+    ranks = np.unique(np.negative(relevance), return_inverse=True)[1]
+    for order, own in (("", ranks), ("first_stage_", np.arange(len(gains)))):
+        figures |= {f"{order}ndcg_at_10": _ndcg(gains, own), f"{order}mrr": _rr(gains > 0, own)}
+    return figures
+
+
+def quality_metrics(verdict: Verdict) -> dict[str, float]:
+    if not (judged := verdict.sums["judged"]):
         return {}
-    return {"ndcg_at_10": totals["ndcg"] / judged, "mrr": totals["rr"] / judged, "judged": judged}
+    names = (order + name for order in ("", "first_stage_") for name in ("ndcg_at_10", "mrr"))
+    return {name: verdict.sums[name] / judged for name in names} | {"judged": judged}
 
 
-def quality_lines(totals: Counter[str], column: str) -> list[tuple[str, str]]:
-    if counts_from_one(totals):
-        return [("nDCG@10", f"left out, since {column!r} seems to count from 1, not from 0")]
+def quality_lines(verdict: Verdict, queries: int, column: str) -> list[tuple[str, str]]:
+    if verdict.doubts:
+        return [("nDCG@10", f"left out, since {text}") for text in verdict.doubt_texts()]
     lines = [("nDCG@10", "no row was judged")]
-    if judged := totals["judged"]:
+    if found := quality_metrics(verdict):
+        text = "{:.4f} among the listed documents; the input's own order has {:.4f}"
+        read = f", with gold read as {verdict.formats['']}" if "" in verdict.formats else ""
         lines = [
-            ("nDCG@10", f"{totals['ndcg'] / judged:.4f} over {judged:,} queries"),
-            ("MRR", f"{totals['rr'] / judged:.4f}"),
+            ("nDCG@10", text.format(found["ndcg_at_10"], found["first_stage_ndcg_at_10"])),
+            ("MRR", text.format(found["mrr"], found["first_stage_mrr"])),
+            ("Judged", f"{found['judged']:,} queries{read}"),
         ]
-    if unusable := totals["not judged"]:
+    if unusable := queries - verdict.sums["judged"]:
         lines.append(("Not judged", f"{unusable:,} where {column!r} names no relevant document"))
     return lines
 
 
-def _numbers(gold: object) -> np.ndarray:
-    """A grade for each document, or the index of the relevant one, or else NaN."""
-    with suppress(RowError, ValueError, TypeError):
-        is_list = isinstance(gold, str) and gold.lstrip().startswith(("[", "("))
-        return np.array(parse_numbers(str(gold)) if is_list else gold, float)
-    return np.array(np.nan)
+def _ndcg(grades: np.ndarray, ranks: np.ndarray) -> float:
+    """Documents of one rank tie. Like `_rr`, this is the mean over all their orders."""
+    shared = (np.bincount(ranks, grades) / np.bincount(ranks))[np.sort(ranks)]
+    discounts = 1 / np.log2(np.arange(min(len(grades), _DEPTH)) + 2)
+    return float(shared[:_DEPTH] @ discounts / (-np.sort(-grades)[:_DEPTH] @ discounts))
+
+
+def _rr(relevant: np.ndarray, ranks: np.ndarray) -> float:
+    best = ranks[relevant].min()
+    tied = relevant[ranks == best]
+    passed = np.arange(len(tied) - tied.sum() + 1)
+    hit = tied.sum() / (len(tied) - passed)  # the chance of each place, after that many misses
+    chances = hit * np.cumprod([1, *(1 - hit[:-1])])
+    return float(chances @ (1 / ((ranks < best).sum() + passed + 1)))
+
+
+def _listed_grades(gold: object) -> np.ndarray | None:
+    """None if the gold is no list of numbers."""
+    with suppress(RowError, ValueError, TypeError, OverflowError):
+        if isinstance(gold, str) and gold.lstrip().startswith(("[", "(")):
+            gold = parse_numbers(gold)
+        if isinstance(gold, list | tuple):
+            return np.array(gold, float)
+    return None
+
+
+def judge(gold: object, relevance: Sequence[float]) -> dict[str, float]:
+    _, found = grade_readings(gold, [f"#{n}" for n in range(len(relevance))], None)
+    grades = found.get("flags") or found.get("index")
+    return {"ndcg": figures_of(grades, relevance)["ndcg_at_10"]} if grades else {}
+
+
+def counts_from_one(totals: object) -> bool:
+    return False

@@ -10,23 +10,25 @@ import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.paths import Fan, joint_cost
-from prefixscore._engine.ragged import Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text
-from prefixscore._table.chat_task import ChatTask
+from prefixscore._table.gold_task import GoldTask, tally_readings
 from prefixscore._table.rows import parse_list, read_rows
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.template import Template
 from prefixscore.tasks._rerank.cross_encoder import CrossEncoder, read_cross_encoder, sigmoid
-from prefixscore.tasks._rerank.quality import judge, quality_lines, quality_metrics
-
-PROMPT = (
-    "Say whether the document answers the query.\n\n"
-    "Query: {query}\n\nDocument: {document}\n\nDoes the document answer the query, yes or no?"
+from prefixscore.tasks._rerank.quality import (
+    figures_of,
+    grade_readings,
+    quality_lines,
+    quality_metrics,
 )
+
+_INSTRUCTION = "Say whether the document answers the query."
+_PROMPT = "Query: {query}\n\nDocument: {document}\n\nDoes the document answer the query, yes or no?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +43,7 @@ class Query:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RerankTask(ChatTask[Query]):
+class RerankTask(GoldTask[Query]):
     """Adds `relevance` and `ranking` to rows of a query and its documents."""
 
     name = "rerank"
@@ -49,21 +51,30 @@ class RerankTask(ChatTask[Query]):
     query_column: str = option("query", help="The column that holds the query.")
     documents_column: str = option("documents", help="The column that holds the documents.")
     template: str | None = option(None, help="The prompt, with {query} and {document} in it.")
-    instruction: str | None = option(None, help="In place of a CrossEncoder's default prompt.")
+    instruction: str | None = option(None, help="In place of the prompt's own instruction.")
     chat: bool = option(False, help="Ask a plain language model through its chat template.")
     truncate: Literal["right"] | None = option(None, help="Cut the end of a long document.")
-    gold_column: str | None = option(None, help="Each document's grade, or the relevant index.")
+    max_length: int | None = option(
+        None, minimum=1, help="The most tokens in a document's whole prompt. Default: the context."
+    )
+    gold_column: str | None = option(None, help="Each document's grade, or the relevant one.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not {"query", "document"} <= set(self._template.columns):
             raise UsageError("--template needs both {query} and {document}")
+        if self.instruction is not None and self.template is not None:
+            raise UsageError("--template replaces the whole prompt, so write --instruction in it")
         if not self.chat and (flags := self._chat_flags()):
             raise UsageError(f"{flags[0]} needs --chat")
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self.template or PROMPT + "\nAnswer:" * (not self.chat))
+        if self.template is not None:
+            return Template(self.template)
+        instruction = _INSTRUCTION if self.instruction is None else self.instruction
+        opening = instruction.replace("{", "{{").replace("}", "}}") + "\n\n" * bool(instruction)
+        return Template(opening + _PROMPT + "\nAnswer:" * (not self.chat))
 
     def required_columns(self) -> list[tuple[str, ...]]:
         others = [name for name in self._template.columns if name not in ("query", "document")]
@@ -81,19 +92,12 @@ class RerankTask(ChatTask[Query]):
             pa.schema({"relevance": pa.list_(pa.float64()), "ranking": pa.list_(pa.int32())})
         )
 
-    def identity(self) -> dict[str, Any]:
-        settings = super().identity()
-        del settings["gold_column"]  # it changes only the summary
-        return settings
-
     def check(self, model: Model) -> None:
         if not model.is_classifier:
             super().check(model)
         encoder = self._cross_encoder(model)
         if self.chat and encoder:
             raise UsageError(f"{model.options.model} is a reranker, so it takes no --chat")
-        if self.instruction is not None and (self.template or not encoder):
-            raise UsageError("--instruction is for a reranker's own prompt; write it in --template")
         if self.chat:
             self._check_template(model)
 
@@ -115,8 +119,8 @@ class RerankTask(ChatTask[Query]):
             values = logits @ [1, -1][: logits.shape[1]]
             error = model.drift.of_totals(logits.shape[1])
         each_row = np.split(values, np.cumsum([len(row.fans) for row in rows]))
-        activation = encoder.activation if encoder else sigmoid
-        as_row = partial(_as_row, activation, partial(model.drift.close_call, errors=error))
+        close_call = partial(model.drift.close_call, errors=error)
+        as_row = partial(_as_row, self._activation(model), close_call)
         return each(lambda both: as_row(*both), zip(rows, each_row, strict=False))
 
     def cost(self, rows: Sequence[Query]) -> int:
@@ -124,63 +128,94 @@ class RerankTask(ChatTask[Query]):
 
     def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
-        if self.gold_column:
-            ranking = self.column_prefix + "ranking"
-            for row in read_rows(table, [self.gold_column, ranking]):
-                tally.update(judge(row.get(self.gold_column), row[ranking]))
+        for group, found, relevance in self._graded(table):
+            tally["queries"] += 1
+            tally.update(tally_readings(group, found, partial(figures_of, relevance=relevance)))
         return tally
 
+    def ndcgs(self, table: pa.Table) -> Iterator[float | None]:
+        """For each good row of an output, once the task is settled. None if it is not judged."""
+        for group, found, relevance in self._graded(table):
+            grades = self._settled_reading(group, found)
+            yield figures_of(grades, relevance)["ndcg_at_10"] if grades else None
+
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        return quality_metrics(totals)
+        return quality_metrics(self.verdict(totals))
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        return quality_lines(totals, self.gold_column) if self.gold_column else []
+        column = self.gold_column
+        return quality_lines(self.verdict(totals), totals["queries"], column) if column else []
+
+    def _graded(self, table: pa.Table) -> Iterator[tuple[str, dict[str, list[float]], list[float]]]:
+        if gold := self.gold_column:
+            relevance = self.column_prefix + "relevance"
+            for row in read_rows(table, [gold, self.documents_column, relevance]):
+                documents = _documents(row[self.documents_column])
+                yield *grade_readings(row.get(gold), documents, self.gold_labels), row[relevance]
+
+    def _activation(self, model: Model) -> Callable[[np.ndarray], np.ndarray]:
+        encoder = self._cross_encoder(model)
+        return encoder.activation if encoder else sigmoid
 
     def _cross_encoder(self, model: Model) -> CrossEncoder | None:
         found = model.keep(CrossEncoder, lambda: read_cross_encoder(model))
         if found and self.instruction is not None:
-            return replace(found, instruction=self.instruction)
+            found = replace(found, instruction=self.instruction)
+        if found and self.max_length and self.max_length < (found.max_length or 0):
+            found = replace(found, max_length=None)
         return found
 
     def _query(self, model: Model, row: Row) -> Query:
         query = as_text(row[self.query_column], "query")
         tokenizer, context = model.tokenizer, model.limits.context
         tokenizer.refuse_huge(query, context, "the query")
-        fans, cuts = [], []
-        for number, whole in enumerate(_documents(row[self.documents_column])):
-            if not self.truncate:
+        encoder = self._cross_encoder(model)
+        own_length = encoder.max_length if encoder else None
+        limit = min(filter(None, [context, own_length, self.max_length]), default=None)
+        whose = "the model's context" if limit == context else "the limit"
+        may_cut = self.truncate or own_length
+        keeps_end = bool(own_length) and tokenizer.hf.truncation_side == "left"
+        documents, fans, cuts = _documents(row[self.documents_column]), {}, []
+        # The longest first, so that a row with one too long is refused before much work is done.
+        for number, whole in sorted(enumerate(documents), key=lambda item: -len(item[1])):
+            if not may_cut:
                 tokenizer.refuse_huge(whole, context, f"document {number}")
-            document = whole[: (tokenizer.excess(whole, context) or [None])[0]]
-            fan = self._fan(model, row, query, document)
-            while context and (excess := fan.longest - context) > 0:
-                if not (self.truncate and document):
-                    sizes = f"{fan.longest} tokens, but the model's context is {context}"
+            document = whole
+            if found := tokenizer.excess(whole, limit, at_end=keeps_end):
+                document = whole[-found[0] :] if keeps_end else whole[: found[0]]
+            fan, was_cut = self._fan(model, row, query, document)
+            while limit and (excess := fan.longest - limit) > 0:
+                if not (may_cut and document):
+                    sizes = f"{fan.longest} tokens, but {whose} is {limit}"
                     raise RowError(f"too long: with document {number} the prompt has {sizes}")
                 document = tokenizer.without_last(document, excess)
-                fan = self._fan(model, row, query, document)
+                fan, _ = self._fan(model, row, query, document)
             rule.check_tokens(fan, model.limits)
-            fans.append(fan)
-            cuts += [str(number)] * (len(document) < len(whole))
-        warning = f"truncated: the end was cut from document {', '.join(cuts)}"
-        return Query(fans, (warning,) if cuts else ())
+            fans[number] = fan
+            cuts += [number] * (was_cut or len(document) < len(whole))
+        what = f"the reranker's own limit of {limit} tokens cut the prompt of"
+        warning = f"truncated: {what if own_length else 'the end was cut from'} document "
+        warnings = (warning + ", ".join(map(str, sorted(cuts))),) if cuts else ()
+        return Query([fans[number] for number in range(len(documents))], warnings)
 
-    def _fan(self, model: Model, row: Row, query: str, document: str) -> Fan:
+    def _fan(self, model: Model, row: Row, query: str, document: str) -> tuple[Fan, bool]:
+        """Also whether the checkpoint's own limit cut it."""
         tokenizer, encoder = model.tokenizer, self._cross_encoder(model)
         prompt = self._template.render({**row, "query": query, "document": document})
         if encoder:
-            path: Tokens
             if self.template:
-                path = np.append(tokenizer.with_bos(*tokenizer.encode([prompt])), tokenizer.closing)
+                opened = tokenizer.with_bos(*tokenizer.encode([prompt]))
+                path, cut = np.append(opened, tokenizer.closing), False
             else:
-                path = encoder.tokens(tokenizer, query, document)
+                path, cut = encoder.tokens(tokenizer, query, document)
             if not len(path):
                 raise RowError("empty text: the query and a document have no tokens")
-            return model.classified([path])[0] if model.is_classifier else Fan.to_last(path)
+            return model.classified([path])[0] if model.is_classifier else Fan.to_last(path), cut
         if self.chat:
             prompt = self._chat(model).slot([{"role": "user", "content": prompt}]).prompt
         space = "" if self.chat or prompt[-1:].isspace() else " "
         asked = rule.TextRow(prompt, (f"{space}yes", f"{space}no"))
-        return or_raise(*rule.encode_rows(tokenizer, [asked])).fan
+        return or_raise(*rule.encode_rows(tokenizer, [asked])).fan, False
 
 
 def _documents(cell: Any) -> list[str]:
@@ -203,5 +238,8 @@ def _as_row(
         raise RowError(f"non-finite score: {NOT_FINITE}")
     # By the values themselves, since a sigmoid rounds large ones to 1.
     ranking = np.argsort(-values, kind="stable").tolist()
-    warnings = row.warnings + close_call(values)
-    return {"relevance": activation(values).tolist(), "ranking": ranking, "warnings": warnings}
+    return {
+        "relevance": activation(values).tolist(),
+        "ranking": ranking,
+        "warnings": row.warnings + close_call(values),
+    }

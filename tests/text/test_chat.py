@@ -84,6 +84,12 @@ def test_nothing_vanishes(source, prompt, message):
         Chat(tiny_tokenizer(), source).slot(prompt)
 
 
+def test_a_long_chat_is_checked_message_by_message():
+    messages = [*ASKED * 20_000, {"role": "tool", "content": "4"}]
+    with pytest.raises(RowError, match=r"leaves out message 20000 \(tool\)"):
+        Chat(tiny_tokenizer(), template("no_system")).slot(messages)
+
+
 def test_the_flags(score, scorer, tmp_path):
     row = {"prompt": QUESTION, "candidates": ["no"], "tools": '[{"function": {"name": "f"}}]'}
     (tmp_path / "in.jsonl").write_text(json.dumps(row))
@@ -137,12 +143,12 @@ def test_loss_and_decide_use_the_same_rendering(tiny_model, scorer):
     assert answer["distribution"]["0"] == near(expected[0].probability)
 
 
-def test_a_real_model_continues_a_begun_reply():
+def test_a_real_model_continues_a_begun_reply(smollm_instruct):
     begun = [
         {"role": "user", "content": "What is the capital of Spain?"},
         {"role": "assistant", "content": "The capital of Spain is"},
     ]
-    [score] = Scorer("HuggingFaceTB/SmolLM2-135M-Instruct").score(begun, [" Madrid"], chat=True)
+    [score] = smollm_instruct.score(begun, [" Madrid"], chat=True)
     assert score.log_prob > -1
 
 

@@ -7,8 +7,10 @@ that holds a marker is rendered instead, and the text is cut there:
     the prompt                                            the end of the turn
 """
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property, partial
@@ -17,13 +19,16 @@ from string import ascii_letters
 from typing import Any
 
 from prefixscore._errors import RowError, first_line
-from prefixscore._text.messages import Message, parse_messages, parse_nested, text_of
+from prefixscore._text.messages import Message, parse_messages, text_of
+from prefixscore._text.nested import parse_nested
+from prefixscore._text.tool_calls import Call, with_arguments_as, with_fields
 
 MARKER = "prefixscoremarker{}x"
 _REPLY = MARKER.format("reply")
 _THINKING = "enable_thinking", "thinking", "think", "thinking_mode", "thinking_budget"
 _OFF = (False, None, "", "off", "none", "false", "disabled", "no_think", "chat")
-_MOST_SHAPES_KEPT = 1024
+_MOST_SHAPES_KEPT, _LONGEST_SHAPE_KEPT = 1024, 256
+_MARKED_MESSAGE = re.compile("('text': ')?(" + MARKER.format(r"\d+(?:call\d+)?") + ")")
 # transformers lets no function into a template, so this hides the one that reads the clock.
 _STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{% set written = namespace(text=format) %}"
@@ -79,16 +84,35 @@ class Chat:
         return partial(self._render, tools=tools, parts=self._in_parts(messages, tools))
 
     @cached_property
+    def end_of_last_turn(self) -> str:
+        return self.slot("Hello").end
+
+    @cached_property
     def end_of_earlier_turn(self) -> str:
         """Some templates end the last reply differently, with the end of the whole text."""
         roles = "user", "assistant", "user"
         talk = [{"role": role, "content": MARKER.format(n)} for n, role in enumerate(roles)]
-        last, text = self.slot(talk[:1]).end, self.renderer(talk, None)(talk)
+        last, text = self.end_of_last_turn, self.renderer(talk, None)(talk)
         between = text.partition(MARKER.format(1))[2].partition(MARKER.format(2))[0]
         added = "|".join(map(re.escape, self.hf.get_added_vocab())) or "(?!)"
         if between.startswith(last) or not (own := re.match(rf"\s*(?:{added})\s*", between)):
             return commonprefix([last, between])
         return own[0]
+
+    @cached_property
+    def _pastes_arguments(self) -> bool:
+        """Whether the template takes a call's arguments as JSON text, and not as an object."""
+
+        def rendered(arguments: object) -> str:
+            function = {"name": "call", "arguments": arguments}
+            call = {"id": "123456789", "type": "function", "function": function, **function}
+            reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+            with suppress(RowError):
+                return self._apply([{"role": "user", "content": "Hello"}, reply], None)
+            return ""
+
+        of_object, text = rendered({_REPLY: 1}), json.dumps({_REPLY: 1})
+        return (not of_object or str({_REPLY: 1}) in of_object) and text in rendered(text)
 
     @cached_property
     def _directives(self) -> list[tuple[str, str]]:
@@ -106,42 +130,56 @@ class Chat:
     def _in_parts(self, messages: Sequence[Message], tools: object) -> bool:
         """Whether the template is to be given lists of parts. It must show every message."""
         given = any(isinstance(message["content"], list) for message in messages)
-        shape = given, bool(tools), *((m["role"], "tool_calls" in m) for m in messages)
+        shape = given, bool(tools), *((m["role"], len(_calls(m))) for m in messages)
         if (parts := self._takes_parts.get(shape)) is None:
             fault = self._fault(messages, tools, parts=given)
             if fault and self._fault(messages, tools, parts=not given):
                 raise RowError(fault)
             parts = given != bool(fault)
-            if len(self._takes_parts) < _MOST_SHAPES_KEPT:
+            if len(self._takes_parts) < _MOST_SHAPES_KEPT and len(shape) <= _LONGEST_SHAPE_KEPT:
                 self._takes_parts[shape] = parts
         return parts
 
     def _fault(self, messages: Sequence[Message], tools: object, *, parts: bool) -> str | None:
         # Markers stand in for the texts, which a template may trim or escape.
-        marked = [m | {"content": MARKER.format(number)} for number, m in enumerate(messages)]
+        marked = [_marked(message, number) for number, message in enumerate(messages)]
         try:
             text = self._render(marked, tools, parts=parts)
         except RowError as error:
             return str(error)
+        found = _MARKED_MESSAGE.findall(text)
+        shown, in_lists = {marker for _, marker in found}, {marker for at, marker in found if at}
         for number, message in enumerate(marked):
-            as_list = re.search(f"'text': '{message['content']}", text)
-            if as_list or (message["content"] not in text and message["role"] != "assistant"):
-                place = number - (self.system is not None)
-                which = f"message {place} ({message['role']})" if place >= 0 else "--system"
-                fate = "writes a Python list for" if as_list else "leaves out"
-                return f"message lost: the chat template {fate} {which}"
+            if message["content"] in in_lists:
+                fate = "writes a Python list for"
+            elif message["content"] not in shown and message["role"] != "assistant":
+                fate = "leaves out"
+            elif any(call["function"]["name"] not in shown for call in _calls(message)):
+                fate = "leaves out a tool call of"
+            else:
+                continue
+            place = number - (self.system is not None)
+            which = f"message {place} ({message['role']})" if place >= 0 else "--system"
+            return f"message lost: the chat template {fate} {which}"
         return None
 
     def _render(
         self, messages: Sequence[Message], tools: object, *, parts: bool, **options: Any
     ) -> str:
-        shaped = [m | {"content": _as_parts(m) if parts else text_of(m)} for m in messages]
+        def shaped(message: Message) -> Message:
+            calls = (with_arguments_as(c, text=self._pastes_arguments) for c in _calls(message))
+            content = _as_parts(message) if parts else text_of(message)
+            return _with_calls(message, calls) | {"content": content}
+
+        return self._apply(list(map(shaped, messages)), tools, **options)
+
+    def _apply(self, messages: Sequence[Message], tools: object, **options: Any) -> str:
         try:
             template = self.hf.get_chat_template(self.template, tools)
             if self.now and "strftime_now" in template:
                 template, options["stopped_clock"] = _STOPPED_CLOCK + template, self._directives
             return self.hf.apply_chat_template(
-                shaped,
+                messages,
                 tools=tools,
                 chat_template=template,
                 tokenize=False,
@@ -150,6 +188,20 @@ class Chat:
             )
         except Exception as error:  # a template may raise anything
             raise RowError(f"chat template failed: {first_line(error)}") from error
+
+
+def _calls(message: Message) -> list[Call]:
+    return message.get("tool_calls", [])
+
+
+def _with_calls(message: Message, calls: Iterable[Call]) -> Message:
+    return message | {"tool_calls": list(calls)} if _calls(message) else message
+
+
+def _marked(message: Message, number: int) -> Message:
+    calls = enumerate(_calls(message))
+    named = (with_fields(call, name=MARKER.format(f"{number}call{n}")) for n, call in calls)
+    return _with_calls(message, named) | {"content": MARKER.format(number)}
 
 
 def _as_parts(message: Message) -> list[dict[str, str]]:

@@ -7,6 +7,7 @@ one. Each reply is therefore found in the whole text, by a marker at its end.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from os.path import commonprefix
 
 from prefixscore._errors import RowError
@@ -14,13 +15,19 @@ from prefixscore._text.chat import MARKER, Chat
 from prefixscore._text.messages import Message, text_of
 
 _MARKED = re.compile(MARKER.format(r"(\d+)"))
+_BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     text: str
     replies: dict[int, tuple[int, int]]
-    """By the number of each assistant's message, the span of its content and its end of turn."""
+    """By the number of each assistant's message, the span of what it says and its end of turn."""
+    warnings: tuple[str, ...] = ()
+
+    def from_character(self, start: int) -> "Conversation":
+        spans = {number: (a - start, b - start) for number, (a, b) in self.replies.items()}
+        return Conversation(self.text[start:], spans, self.warnings)
 
 
 def render_conversation(chat: Chat, messages: Sequence[Message], tools: object) -> Conversation:
@@ -30,24 +37,25 @@ def render_conversation(chat: Chat, messages: Sequence[Message], tools: object) 
     text, pieces = render(messages), _MARKED.split(render(marked))
     if "".join(pieces[::2]) != text:
         raise RowError("chat template failed: it rewrites a reply beyond recognition")
-    ends = {int(pieces[i]): sum(map(len, pieces[:i:2])) for i in range(1, len(pieces), 2)}
+    ends = dict(zip(map(int, pieces[1::2]), accumulate(map(len, pieces[::2])), strict=False))
 
     replies = {}
     for number in spoken:
         content, end = text_of(messages[number]).rstrip(), ends.get(number, 0)
-        if kept := next((c for c in (content, content.lstrip()) if text.endswith(c, 0, end)), None):
-            start = end - len(kept)
-        else:  # its thoughts were moved or dropped, or it only calls a tool
+        kept = next((c for c in (content, content.lstrip()) if text.endswith(c, 0, end)), "")
+        start = end - len(kept) if kept else len(text)
+        # Its thoughts may have been moved or dropped, and thoughts or calls may precede its text.
+        if not kept or any(map(messages[number].get, _BESIDE_CONTENT)):
             blank = {"role": "assistant", "content": MARKER.format(number)}
             skeleton = render([*messages[:number], blank, *messages[number + 1 :]])
-            start = len(commonprefix([text, skeleton.partition(blank["content"])[0]]))
+            start = len(commonprefix([text[:start], skeleton.partition(blank["content"])[0]]))
             end = max(start, end)
         if number == len(messages) - 1:
             end = len(text)
         elif (found := text.find(chat.end_of_earlier_turn, end)) >= 0:
             end = found + len(chat.end_of_earlier_turn)
         replies[number] = start, end
-    return Conversation(text, replies)
+    return Conversation(text, replies, chat.unused(tools))
 
 
 def _marked(message: Message, number: int) -> Message:

@@ -79,20 +79,26 @@ def test_a_cut_response_warns_and_gets_no_eos():
         ({"input": "{x}"}, {}, "### Instruction:\nSay it\n\n### Input:\n{x}\n\n### Response:\n"),
         ({"input": " "}, {}, PROMPT),
         ({"input": None}, {}, PROMPT),
-        ({"input": "now"}, {"chat": True}, "user: Say it\n\nnow<|end|>\nassistant: "),
-        ({"input": "now"}, {"template": r"{instruction} {input}\n"}, "Say it now\n"),
-        ({"input": None}, {"template": r"{instruction}{input}\n"}, "Say it\n"),
+        ({"input": "now"}, {"template": "{instruction} {input}\n"}, "Say it now\n"),
+        ({"input": None}, {"template": "{instruction}{input}\n"}, "Say it\n"),
+        ({"system": "Hi"}, {"template": "{system} {instruction}\n"}, "Hi Say it\n"),
+        (
+            {"system": "Hi", "history": "[['a', 'b']]"},
+            {},
+            "Hi\n\n### Instruction:\na\n\n### Response:\nb\n\n" + PROMPT,
+        ),
         ({"input": "Say it"}, {"instruction_column": "input"}, PROMPT),
     ],
 )
-def test_the_input_column_is_used(cells, options, expected):
+def test_the_columns_beside_the_instruction_are_used(cells, options, expected):
     prompt, labels, _, warnings = sample(ROW | cells, **options)
     assert (prompt, labels, warnings) == (expected, "yes or no", ())
 
 
-def test_a_template_that_leaves_the_input_out_warns():
-    [warning] = sample(ROW | {"input": "now"}, template="{instruction}:")[3]
-    assert warning.startswith("input not used")
+@pytest.mark.parametrize("column", ["input", "system", "history"])
+def test_a_template_that_leaves_a_column_out_warns(column):
+    [warning] = sample(ROW | {column: "now"}, template="{instruction}:")[3]
+    assert warning.startswith(f"{column} not used")
 
 
 def test_the_command_and_the_dataset_give_the_same_tensors(cli, tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, tee
 from typing import Literal
 
@@ -17,6 +18,8 @@ from prefixscore._options import option
 from prefixscore._table.losses import loss_metrics, report_losses, tally_losses
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
+from prefixscore._text.conversation import Conversation
+from prefixscore._text.rule import TextRow
 from prefixscore.tasks._instruction.sample import Response
 from prefixscore.tasks._instruction.task import InstructionTask
 
@@ -60,7 +63,7 @@ class LossTask(InstructionTask[LossRequest]):
         fields = {"loss": pa.float64(), "perplexity": pa.float64(), "num_tokens": pa.int32()}
         if self.ifd:
             fields |= {"unconditional_loss": pa.float64(), "ifd": pa.float64()}
-        if self.messages_column:
+        if self.messages_column or self.turns == "all":
             fields["turn_losses"] = pa.list_(pa.float64())
         return list(pa.schema(fields))
 
@@ -68,6 +71,13 @@ class LossTask(InstructionTask[LossRequest]):
         super().__post_init__()
         if self.ifd and self.messages_column:
             raise UsageError("--ifd is for instructions, and the input holds conversations")
+        if self.ifd and self.turns == "all":
+            raise UsageError("--ifd is for one response, so it cannot be used with --turns all")
+
+    @property
+    def _ends_turn(self) -> bool:
+        # An instruction's loss is that of its response alone, with or without a chat template.
+        return bool(self.append_eos or self.messages_column or self.turns == "all")
 
     def check(self, model: Model) -> None:
         model.check_causal()
@@ -76,15 +86,16 @@ class LossTask(InstructionTask[LossRequest]):
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[LossRequest | RowError]:
         tokenizer, limits, cut = model.tokenizer, model.limits, self.truncate is not None
 
-        def of_conversation(row: Row) -> Response:
-            whole = self._conversation(model, row)
-            tokenizer.refuse_huge(whole.text, limits.context, "the conversation")
-            return Response.of_conversation(tokenizer, whole, last=self.turns == "last")
+        def of_conversation(whole: Conversation) -> Response:
+            found = tokenizer.excess(whole.text, limits.context, at_end=True) if cut else None
+            dropped = len(whole.text) - found[0] if found else 0
+            if not 0 < dropped < min(whole.replies.values(), default=(0, 0))[0]:
+                tokenizer.refuse_huge(whole.text, limits.context, "the conversation")
+                return self._labelled(model, whole)
+            response = self._labelled(model, whole.from_character(dropped))
+            return replace(response, row=replace(response.row, dropped=dropped))
 
-        def of_instructions(
-            rows: Iterable[Row], with_prompt: bool
-        ) -> Iterator[Response | RowError]:
-            texts = each(lambda row: self._texts(model, row, with_prompt=with_prompt), rows)
+        def of_texts(texts: Iterable[TextRow | RowError]) -> Iterator[Response | RowError]:
             bounded = each(lambda row: rule.bound(tokenizer, row, limits.context, cut=cut), texts)
             return self._responses(model, rule.encode_rows(tokenizer, bounded))
 
@@ -96,9 +107,14 @@ class LossTask(InstructionTask[LossRequest]):
                 ]
             )
 
-        if self.messages_column:
-            return each(request, zip(each(of_conversation, rows)))
-        streams = map(of_instructions, tee(rows, 2 if self.ifd else 1), (True, False))
+        if self._is_chat:
+            chats = tee(each(partial(self._conversation, model), rows), 1 + self.ifd)
+            streams = [each(of_conversation, chats[0])]
+            streams += [of_texts(each(_last_reply, copy)) for copy in chats[1:]]
+        else:
+            texts = tee(each(partial(self._texts, model), rows), 1 + self.ifd)
+            streams = [of_texts(texts[0])]
+            streams += [of_texts(each(lambda row: replace(row, prompt=""), t)) for t in texts[1:]]
         return each(request, zip(*streams, strict=True))
 
     def run(self, model: Model, rows: Sequence[LossRequest]) -> list[Result | RowError]:
@@ -118,6 +134,11 @@ class LossTask(InstructionTask[LossRequest]):
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return report_losses(totals, "response tokens")
+
+
+def _last_reply(whole: Conversation) -> TextRow:
+    start, _ = max(whole.replies.values())
+    return TextRow("", (whole.text[start:],))
 
 
 def _as_row(row: LossRequest, token_losses: list[np.ndarray]) -> Result | RowError:

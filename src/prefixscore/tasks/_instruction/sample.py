@@ -22,13 +22,11 @@ class Response:
     """For each token of that branch, the number of its turn, or -1 if it has no label."""
 
     @staticmethod
-    def of_one_turn(row: EncodedRow, eos: int | None = None) -> "Response":
-        if eos is not None and (response := row.fan.branches.values)[-1] != eos:
-            row = replace(row, fan=Fan(row.fan.stem, Ragged.of([np.append(response, eos)])))
+    def of_one_turn(row: EncodedRow) -> "Response":
         return Response(row, np.zeros(row.fan.branches.longest, np.int64))
 
     @staticmethod
-    def of_conversation(tokenizer: Tokenizer, whole: Conversation, *, last: bool) -> "Response":
+    def of_conversation(tokenizer: Tokenizer, whole: Conversation) -> "Response":
         check_unicode(whole.text)
         encoded = tokenizer.hf(
             whole.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -36,15 +34,22 @@ class Response:
         starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
         tokens = tokenizer.with_bos(np.array(encoded["input_ids"], np.int32))
         turns = np.full(len(tokens), -1)
-        for turn, (start, end) in enumerate(list(whole.replies.values())[-1 if last else 0 :]):
+        for turn, (start, end) in enumerate(whole.replies.values()):
             if len(inside := np.flatnonzero((ends > start) & (starts < end))):
                 turns[len(tokens) - len(starts) :][inside[0] : inside[-1] + 1] = turn
         if not len(labelled := np.flatnonzero(turns >= 0)):
             raise RowError("no labels: the conversation has no reply by the assistant")
         if not (first := labelled[0]):
             raise RowError("no context: the assistant's reply starts the text")
-        row = EncodedRow(Fan.of_path(tokens, first), np.zeros(1, np.int64))
+        row = EncodedRow(Fan.of_path(tokens, first), np.zeros(1, np.int64), (), whole.warnings)
         return Response(row, turns[first:])
+
+    def ending_in(self, eos: int | None) -> "Response":
+        fan = self.row.fan
+        if eos is None or self.turns[-1] < 0 or fan.branches.values[-1] == eos:
+            return self
+        fan = Fan(fan.stem, Ragged.of([np.append(fan.branches.values, eos)]))
+        return Response(replace(self.row, fan=fan), np.append(self.turns, self.turns[-1]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +71,6 @@ class InstructionSample:
             "attention_mask": np.pad(np.ones(len(self.tokens), np.int64), padding),
             "labels": np.where(np.pad(self.labelled, padding), ids, IGNORED),
         }
-
-
-def default_prompt(instruction: str, context: str | None) -> str:
-    middle = "" if context is None else f"### Input:\n{context}\n\n"
-    return f"### Instruction:\n{instruction}\n\n{middle}### Response:\n"
 
 
 def cut_to_length(tokenizer: Tokenizer, response: Response, length: int) -> InstructionSample:

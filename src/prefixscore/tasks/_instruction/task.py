@@ -1,9 +1,9 @@
 """Instruction rows: how their prompt is built, and the task that makes tensors of them."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os.path import commonprefix
 from typing import Literal, Self
 
 import pyarrow as pa
@@ -12,23 +12,27 @@ from prefixscore._errors import RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text, is_absent
-from prefixscore._table.chat_task import TOOLS, ChatTask
+from prefixscore._table.chat_task import ChatTask
 from prefixscore._table.column_names import find_column
+from prefixscore._table.dialogue import (
+    BACKGROUND,
+    CONVERSATIONS,
+    INPUT,
+    MEDIA,
+    Background,
+    filled,
+    input_of,
+    user_message,
+)
 from prefixscore._table.task import Prepared, Result, Row
 from prefixscore._text import rule
 from prefixscore._text.conversation import Conversation, render_conversation
-from prefixscore._text.messages import holds_messages
+from prefixscore._text.messages import Message, holds_messages, parse_messages, text_of
 from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
-from prefixscore.tasks._instruction.sample import (
-    InstructionSample,
-    Response,
-    cut_to_length,
-    default_prompt,
-)
+from prefixscore.tasks._instruction.sample import InstructionSample, Response, cut_to_length
 
-_CONVERSATIONS = ("messages", "conversations")
-_INPUT = "input"
+_EMPTY_RESPONSE = "empty response: it has no tokens"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +45,12 @@ class InstructionTask(ChatTask[Prepared]):
     )
     template: str | None = option(None, help=r"Build the prompt from columns: 'Q: {text}\nA:'.")
     chat: bool = option(False, help="Put the prompt through the tokenizer's chat template.")
-    append_eos: bool = option(False, help="End the response with EOS, or with --chat its turn.")
+    append_eos: bool = option(False, help="End the response with EOS, or in a chat its turn.")
     messages_column: str | None = option(
         None, help="Whole conversations. Default with no instruction: messages or conversations."
     )
     turns: Literal["all", "last"] | None = option(
-        None, help="Which of a conversation's replies are labelled. Default: all."
+        None, help="The replies to label. Default: all of a conversation's, else the last."
     )
 
     def __post_init__(self) -> None:
@@ -65,27 +69,40 @@ class InstructionTask(ChatTask[Prepared]):
     def _response_columns(self) -> tuple[str, ...]:
         return (self.response_column,) if self.response_column else ("response", "output")
 
+    @cached_property
+    def _placed(self) -> tuple[str, ...]:
+        """The columns that the options use. One named input or system then has no other meaning."""
+        if self.messages_column:
+            return (self.messages_column,)
+        return *self._prompt_columns, *self._response_columns
+
+    @property
+    def _is_chat(self) -> bool:
+        return self.chat or bool(self.messages_column)
+
+    @property
+    def _ends_turn(self) -> bool:
+        """Whether a chat's last reply keeps its end of turn."""
+        return True
+
     def required_columns(self) -> list[tuple[str, ...]]:
         if self.messages_column:
             return [(self.messages_column,)]
         needed = [*((name,) for name in self._prompt_columns), self._response_columns]
-        return needed if self._template else [(*names, *_CONVERSATIONS) for names in needed]
+        return needed if self._template else [(*names, *CONVERSATIONS) for names in needed]
 
     def optional_columns(self) -> list[str]:
-        return [_INPUT, TOOLS] if self.chat or not self._template else [_INPUT]
+        return [INPUT, *BACKGROUND, *MEDIA]
 
     def prompt_columns(self) -> list[str]:
-        return (
-            [TOOLS, self.messages_column]
-            if self.messages_column
-            else [*self._prompt_columns, _INPUT]
-        )
+        own = [self.messages_column] if self.messages_column else [*self._prompt_columns, INPUT]
+        return list(dict.fromkeys([*(name for name in BACKGROUND if name not in own), *own]))
 
     def for_columns(self, names: Collection[str]) -> Self:
         if self.messages_column or self._template:
             return self._with_flags_checked()
         if not find_column(self.instruction_column, names):
-            found = (name for name in _CONVERSATIONS if find_column(name, names))
+            found = (name for name in CONVERSATIONS if find_column(name, names))
             return replace(self, messages_column=next(found, None))
         if not any(find_column(name, names) for name in self._response_columns):
             wanted = " or ".join(map(repr, self._response_columns))
@@ -97,7 +114,7 @@ class InstructionTask(ChatTask[Prepared]):
 
     def _check_tokenizer(self, model: Model) -> None:
         tokenizer = model.tokenizer.hf
-        if self.chat or self.messages_column:
+        if self._is_chat:
             self._check_template(model, "--chat" if self.chat else "a conversation")
         elif self.append_eos and tokenizer.eos_token_id is None:
             name = tokenizer.name_or_path or "the tokenizer"
@@ -105,65 +122,93 @@ class InstructionTask(ChatTask[Prepared]):
 
     def _with_flags_checked(self) -> Self:
         """Whether an input holds conversations is known only once its columns are."""
-        if not (self.chat or self.messages_column) and (flags := self._chat_flags("turns")):
+        if not self._is_chat and (flags := self._chat_flags("turns")):
             raise UsageError(f"{flags[0]} needs --chat, or an input of conversations")
         return self
 
     def _conversation(self, model: Model, row: Row) -> Conversation:
-        if not holds_messages(cell := row[self.messages_column or ""]):
+        """The row as a chat, with the spans of only those replies that are labelled."""
+        chat, background, begun = self._chat(model), Background.of(row, self._placed), ""
+        if not self.messages_column:
+            own, warnings = self._request(row)
+            if own[-1]["role"] == "assistant":  # the response continues it
+                begun = text_of(own.pop())
+            own.append({"role": "assistant", "content": begun + self._response(row)})
+        elif holds_messages(cell := row[self.messages_column]):
+            own, warnings = parse_messages(cell), []
+        else:
             raise RowError(f"bad messages: {self.messages_column!r} holds no list of messages")
-        chat = self._chat(model)
-        return render_conversation(chat, chat.messages(cell), row.get(TOOLS))
+        messages = chat.messages(background.before(own))
+        whole = render_conversation(chat, messages, background.tools)
 
-    def _texts(self, model: Model, row: Row, *, with_prompt: bool = True) -> TextRow:
-        (prompt, warnings), response = self._prompt(row), self._response(row)
-        if self.chat:
-            slot = self._chat(model).slot(prompt, row.get(TOOLS))
-            prompt, warnings = slot.prompt, [*warnings, *slot.warnings]
-            if self.append_eos and response and not response.endswith(slot.end):
-                response += slot.end
-        return TextRow(str(prompt) if with_prompt else "", (response,), tuple(warnings))
+        turns = self.turns or ("all" if self.messages_column else "last")
+        numbers = [n for n in whole.replies if messages[n].get("weight") != 0]
+        spans = {n: whole.replies[n] for n in numbers[-1 if turns == "last" else 0 :]}
+        if begun:
+            start, end = spans[numbers[-1]]
+            forms = ([whole.text[start:], text] for text in (begun, begun.lstrip()))
+            spans[numbers[-1]] = start + max(len(commonprefix(form)) for form in forms), end
+        text = whole.text if self._ends_turn else whole.text.removesuffix(chat.end_of_last_turn)
+        return Conversation(text, spans, (*warnings, *whole.warnings, *background.unused(own)))
+
+    def _labelled(self, model: Model, whole: Conversation) -> Response:
+        return Response.of_conversation(model.tokenizer, whole).ending_in(self._eos(model))
+
+    def _eos(self, model: Model) -> int | None:
+        """The token to append. A chat needs it only if its template leaves a reply open."""
+        is_ended = self.append_eos and self._is_chat and self._chat(model).end_of_last_turn
+        return model.tokenizer.hf.eos_token_id if self.append_eos and not is_ended else None
+
+    def _request(self, row: Row) -> tuple[list[Message], list[str]]:
+        """An instruction as messages, and the row's warnings."""
+        cell = self._filled_in(row) if self._template else row.get(self.instruction_column)
+        if self._template or isinstance(cell, list) or holds_messages(cell):
+            return parse_messages(cell), self._left_out(row, [INPUT])
+        instruction, warnings = self._instruction(row)
+        return [user_message(instruction, input_of(row, self._placed))], warnings
+
+    def _texts(self, model: Model, row: Row) -> TextRow:
+        """A row that is no chat."""
+        if self._template:
+            prompt = self._filled_in(row)
+            warnings = self._left_out(row, [INPUT, *BACKGROUND, *MEDIA])
+        else:
+            instruction, warnings = self._instruction(row)
+            end = model.tokenizer.hf.eos_token if self.append_eos else ""
+            background = Background.of(row, self._placed)
+            prompt = background.alpaca_prompt(instruction, input_of(row, self._placed), end)
+        return TextRow(prompt, (self._response(row),), tuple(warnings))
 
     def _responses(
         self, model: Model, rows: Iterable[EncodedRow | RowError]
     ) -> Iterator[Response | RowError]:
-        eos = model.tokenizer.hf.eos_token_id if self.append_eos else None
-        with suppress(RowError):  # every row then has this error
-            if self.chat and self._chat(model).slot("Hello").end:
-                eos = None
-        for row in rows:
-            if not isinstance(row, RowError):
-                yield Response.of_one_turn(row, eos)
-            elif str(row).startswith("empty candidates"):
-                yield RowError("empty response: it has no tokens")
-            else:
-                yield row
+        def named(row: EncodedRow | RowError) -> EncodedRow | RowError:
+            is_empty = isinstance(row, RowError) and str(row).startswith("empty candidates")
+            return RowError(_EMPTY_RESPONSE) if is_empty else row
+
+        responses = each(Response.of_one_turn, map(named, rows))
+        return each(lambda response: response.ending_in(self._eos(model)), responses)
 
     def _response(self, row: Row) -> str:
         cells = [row[name] for name in self._response_columns if row.get(name) is not None]
         cell = next((cell for cell in cells if not is_absent(cell)), cells[0] if cells else None)
-        return as_text(cell, "response")
+        if not (text := as_text(cell, "response")):
+            raise RowError(_EMPTY_RESPONSE)
+        return text
 
-    def _prompt(self, row: Row) -> tuple[object, list[str]]:
-        """The prompt before any chat template, and the row's warnings."""
-        # A column named input may itself be the instruction, or be placed by the template.
-        placed = _INPUT in (*self._prompt_columns, *self._response_columns)
-        has_input = not placed and not is_absent(row.get(_INPUT))
-        unused = ["input not used: the prompt has no place for it"] if has_input else []
-        if self._template:
-            if len(self._prompt_columns) > 1 and row.get(_INPUT) is None:
-                row = {**row, _INPUT: ""}  # Alpaca rows that have no input often leave it out
-            return self._template.render(row), unused
-        cell = row.get(self.instruction_column)
-        if self.chat and (isinstance(cell, list) or holds_messages(cell)):
-            return cell, unused
+    def _instruction(self, row: Row) -> tuple[str, list[str]]:
+        text = as_text(row.get(self.instruction_column), "instruction")
+        return text, ["blank instruction"] if is_absent(text) else []
 
-        instruction = as_text(cell, "instruction")
-        context = as_text(row[_INPUT], _INPUT) if has_input else None
-        warnings = ["blank instruction"] if is_absent(instruction) else []
-        if self.chat:
-            return "\n\n".join(filter(None, [instruction, context])), warnings
-        return default_prompt(instruction, context), warnings
+    def _filled_in(self, row: Row) -> str:
+        assert self._template
+        if len(self._prompt_columns) > 1:  # Alpaca rows often leave these out
+            row = {**row, **{name: "" for name in (INPUT, *BACKGROUND) if row.get(name) is None}}
+        return self._template.render(row)
+
+    def _left_out(self, row: Row, names: list[str]) -> list[str]:
+        unused = filled(row, names, self._placed)
+        return [f"{name} not used: the prompt has no place for it" for name in unused]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,11 +232,17 @@ class InstructionSamplesTask(InstructionTask[InstructionSample]):
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[InstructionSample | RowError]:
         tokenizer, length = model.tokenizer, self.max_length
 
+        def too_long(tokens: int) -> RowError:
+            counts = f"over {tokens} tokens, and --max-length is {length}"
+            return RowError(f"no labels: the prompt has {counts}")
+
         def of_conversation(row: Row) -> Response:
             whole = self._conversation(model, row)
             found = tokenizer.excess(whole.text, length)
+            if found and min(whole.replies.values(), default=(0, 0))[0] >= found[0]:
+                raise too_long(found[1])
             start = replace(whole, text=whole.text[: found[0]]) if found else whole
-            response = Response.of_conversation(tokenizer, start, last=self.turns == "last")
+            response = self._labelled(model, start)
             return replace(
                 response, row=replace(response.row, dropped=len(whole.text) - len(start.text))
             )
@@ -199,14 +250,13 @@ class InstructionSamplesTask(InstructionTask[InstructionSample]):
         def bounded(row: Row) -> TextRow:
             texts = self._texts(model, row)
             if found := tokenizer.excess(texts.prompt, length):
-                counts = f"over {found[1]} tokens, and --max-length is {length}"
-                raise RowError(f"no labels: the prompt has {counts}")
+                raise too_long(found[1])
             if found := tokenizer.excess(response := texts.candidates[0], length):
                 kept = response[: found[0]]
                 return replace(texts, candidates=(kept,), dropped=len(response) - len(kept))
             return texts
 
-        if self.messages_column:
+        if self._is_chat:
             responses = each(of_conversation, rows)
         else:
             responses = self._responses(model, rule.encode_rows(tokenizer, each(bounded, rows)))

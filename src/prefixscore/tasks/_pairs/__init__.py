@@ -1,0 +1,1 @@
+"""Preference pairs: their layouts, and the task that scores them."""

@@ -97,7 +97,7 @@ def test_a_saved_reranker_may_forbid_or_narrow_its_cuts(tmp_path):
 
 
 def test_a_template_for_pairs_needs_the_tokens_yes_and_no(tmp_path):
-    tokenizer = tiny_tokenizer()
+    tokenizer = tiny_tokenizer().train_new_from_iterator(["a"], 260)
     tokenizer.chat_template = BY_ROLE
     with pytest.raises(UsageError, match="no tokens 'yes' and 'no'"):
         Scorer(save_model(tmp_path, tiny_module(), tokenizer), task=RerankTask())

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from prefixscore._errors import RowError, UsageError
 from prefixscore._text.nested import parse_nested
@@ -72,10 +72,6 @@ def parse_labels(labels: str | Iterable[object]) -> list[str]:
     if len(parsed) < 2:
         raise UsageError("--gold-labels takes a value for each candidate, with commas between")
     return parsed
-
-
-def parse_numbers(text: str) -> Any:
-    return parse_nested(text, "")
 
 
 def chosen_formats(asked: str, fits: Mapping[str, float]) -> list[str]:

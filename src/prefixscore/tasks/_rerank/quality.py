@@ -6,8 +6,9 @@ from contextlib import suppress
 import numpy as np
 
 from prefixscore._errors import RowError
-from prefixscore._table.gold import parse_numbers, readings
+from prefixscore._table.gold import readings
 from prefixscore._table.gold_task import Verdict
+from prefixscore._text.nested import parse_nested
 
 _DEPTH, _HIGHEST_GRADE = 10, 2.0**53
 
@@ -77,7 +78,7 @@ def _listed_grades(gold: object) -> np.ndarray | None:
     """None if the gold is no list of numbers."""
     with suppress(RowError, ValueError, TypeError, OverflowError):
         if isinstance(gold, str) and gold.lstrip().startswith(("[", "(")):
-            gold = parse_numbers(gold)
+            gold = parse_nested(gold, "")
         if isinstance(gold, list | tuple):
             return np.array(gold, float)
     return None

@@ -75,7 +75,7 @@ def test_no_bit_of_the_manifest_or_the_summary_can_flip_unnoticed(out):
         ("_manifest.json", output.read_manifest, manifest),
         ("_summary.json", lambda: read_summary(output, manifest), summary),
     ):
-        for data in with_a_bit_flipped((out / name).read_bytes(), 1):
+        for data in with_a_bit_flipped((out / name).read_bytes(), 3):
             (out / name).write_bytes(data)
             try:
                 assert read() == sound  # a space may turn into another

@@ -155,10 +155,10 @@ def test_mistakes_get_one_word_each(tiny_model, tmp_path, cli):
     (tmp_path / "in").mkdir()
     for name in "abcd":
         (tmp_path / f"in/{name}.csv").write_text("prompt\nLe café est très bon\n", "cp1252")
-    (tmp_path / "labels.txt").write_text("{sol1}\nfine\n")
+    (tmp_path / "labels.txt").write_text("late\nfine\n")
     flags = ["--candidates-file", tmp_path / "labels.txt", "--top-k", "1", "--top-k=2", "--preview"]
     command = [sys.executable, "-m", "prefixscore", "score", tmp_path / "in", "--model", tiny_model]
     notes = subprocess.run([*command, *flags, "--limit=4"], capture_output=True, text=True).stderr
-    assert "--top-k is given twice: '2' replaces '1'" in notes and "use --candidate" in notes
+    assert "--top-k is given twice: '2' replaces '1'" in notes
     assert notes.count("cp1252") == 1 and "a.csv and 3 more" in notes
     assert cli("--version").out.startswith("prefixscore 0.")

@@ -19,7 +19,7 @@ from tests.support import CASES
 
 WESTERN = [
     "It\u2019s late",
-    "I paid £5",
+    "I paid €5",
     "Die Größe stimmt nicht",
     "It is 20°C",
     "Não recebi",
@@ -66,7 +66,9 @@ def save(path, prompts, encoding):
 def test_the_text_is_read_and_any_guess_is_named(prompts, encoding, guess, tmp_path, caplog):
     assert read(save(tmp_path / "in.csv", prompts, encoding))["prompt"].to_pylist() == prompts
     notes = [record.getMessage().split(".csv ")[1].split(".")[0] for record in caplog.records]
-    assert notes == ([f"as {guess}"] if guess else [])
+    assert len(notes) == bool(guess)
+    for note in notes:  # several code pages may agree on a short text
+        assert "".join(prompts).encode(note.removeprefix("as ")) == "".join(prompts).encode(guess)
 
 
 @pytest.mark.parametrize("damage", [b"\xff,[]\n", b"caf\xc3"])

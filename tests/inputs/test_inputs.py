@@ -22,6 +22,7 @@ from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._inputs.scan import RowReader, scan_inputs
 from prefixscore._table.rows import READ_ERROR, parse_list, read_rows
 from prefixscore.tasks import ScoreTask
+from prefixscore.tasks._score.candidates_file import read_candidates
 
 ROWS = [
     {"prompt": " café, “ok”;\r\nnext ", "candidates": [" NA", "it's "]},
@@ -145,7 +146,7 @@ def test_a_malformed_line_is_one_failed_row(score, tmp_path):
 
 
 def test_a_space_after_each_delimiter_is_dropped_only_if_the_rows_have_it_too(tmp_path):
-    for row, prompt in (('1, " a, b", []', " a, b"), ("1, a,[]", " a")):
+    for row, prompt in (('1, " a, b", []', " a, b"), ("1, a,[]", " a"), ('1, a,"[1,2]"', "a")):
         (tmp_path / "in.csv").write_text(f"id, prompt, candidates\n{row}\n")
         assert read(tmp_path / "in.csv")["prompt"].to_pylist() == [prompt]
 
@@ -173,6 +174,23 @@ def test_an_unusable_file_gets_its_cause_named(name, content, message, tmp_path)
     (tmp_path / name).write_text(content)
     with pytest.raises(UsageError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "candidates"),
+    [(" yes \r\nno\t\n", [" yes", "no"]), ('[" yes ", "no"]', [" yes ", "no"])],
+)
+def test_a_labels_file_keeps_only_the_spaces_that_can_be_seen(text, candidates, tmp_path):
+    (tmp_path / "labels.txt").write_text(text)
+    assert read_candidates(str(tmp_path / "labels.txt"), None) == candidates
+
+
+def test_a_label_that_looks_like_a_field_is_text_only_in_a_json_list(tmp_path):
+    (file := tmp_path / "labels.txt").write_text('["{sol1}"]')
+    assert read_candidates(str(file), None) == ["{sol1}"]
+    file.write_text("{sol1}\nfine\n")
+    with pytest.raises(UsageError, match="To fill it from a column, use --candidate"):
+        read_candidates(str(file), None)
 
 
 def test_list_cells():

@@ -151,8 +151,11 @@ def _measured(shard: DelimitedShard, location: Location, limit: int | None) -> D
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    rows = _reader(lines, delimiter=delimiter)
-    return all(cell.startswith(" ") for cells in rows for cell in cells[1:])
+    """Some writers leave the space out before a quoted cell, where it would spoil the quotes."""
+    bare = [re.sub(r'"[^"]*"?', '"', line.rstrip("\r\n")) for line in lines]
+    cells = [line.split(delimiter)[1:] for line in bare]
+    is_spaced = all(cell[:1] in (" ", '"', "") for row in cells for cell in row)
+    return is_spaced and any(cell.startswith(" ") for cell in cells[0])
 
 
 def _find_header(lines: list[str], delimiters: str, wanted: Wanted) -> tuple[int, str, list[str]]:

@@ -2,18 +2,26 @@ import json
 import random
 from types import SimpleNamespace
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import prefixscore
-from prefixscore.tasks import ScoreTask
+from prefixscore.tasks import DecideTask, ScoreTask
 from tests.support import TEXT, save_model, tiny_module
 
 HTML = "<img src=x onerror=alert(1)></td>\x1b[2J"
 
 
-@pytest.fixture(scope="module")
+def judged(output):
+    frame = pd.read_parquet(output).sort_values("id")
+    frame = frame[~frame["id"].isin([3, 4])].set_index("id")
+    confidence = [max(score["probability"] for score in scores) for scores in frame["scores"]]
+    return frame.assign(confidence=confidence, right=frame["intent"] == frame["best_candidate"])
+
+
+@pytest.fixture(scope="session")
 def jobs(tiny_model, scorer, tmp_path_factory):
     """Two models' jobs over rows whose gold is drawn from the first one's own probabilities."""
     folder, draw = tmp_path_factory.mktemp("jobs"), random.Random(0)
@@ -50,7 +58,21 @@ def jobs(tiny_model, scorer, tmp_path_factory):
         run=run,
         source=source,
         labels=labels,
+        other_model=other,
     )
+
+
+@pytest.fixture
+def run(tiny_model, tmp_path):
+    """Makes a `score` job of these rows, or a `decide` job if they have a state."""
+
+    def job(name, rows, model=tiny_model, **options):
+        (source := tmp_path / f"{name}.json").write_text(json.dumps(rows))
+        task = (DecideTask if "state" in rows[0] else ScoreTask)(**options)
+        prefixscore.run(source, tmp_path / name, model=model, task=task, no_ray=True)
+        return tmp_path / name
+
+    return job
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """A report's figures, against scikit-learn's and SciPy's."""
 
 import json
-import shutil
+import random
+import re
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,8 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from prefixscore._report.labels import half_of
-from prefixscore._report.paired import t_quantile
+from tests.report.conftest import judged
 from tests.support import CASES
-
-
-def judged(output):
-    frame = pd.read_parquet(output).sort_values("id")
-    frame = frame[~frame["id"].isin([3, 4])].set_index("id")
-    confidence = [max(score["probability"] for score in scores) for scores in frame["scores"]]
-    return frame.assign(confidence=confidence, right=frame["intent"] == frame["best_candidate"])
 
 
 def test_accuracy_f1_confusions_calibration_and_mistakes(jobs, report):
@@ -57,98 +50,11 @@ def test_accuracy_f1_confusions_calibration_and_mistakes(jobs, report):
     )
 
 
-def test_the_threshold_is_chosen_on_one_half_and_reported_on_the_other(jobs, report):
-    found, frame = report(jobs.first, "--target-accuracy", 0.85), judged(jobs.first)
-    chosen, halves = found["automation"], half_of(frame.index.to_numpy())
-    choosing, held_out = frame[halves == 0], frame[halves == 1]
-    precision, _, thresholds = metrics.precision_recall_curve(
-        choosing["right"], choosing["confidence"]
-    )
-    assert chosen["threshold"] == approx(thresholds[precision[:-1] >= 0.85][0], abs=1e-4)
-    kept = held_out[held_out["confidence"] >= chosen["threshold"]]
-    assert 0 < len(kept) < len(held_out) == approx(600, abs=50)
-    assert (chosen["coverage"], chosen["accuracy"]) == approx(
-        (len(kept) / len(held_out), kept["right"].mean())
-    )
-    for point in found["coverage"]:
-        kept = frame[frame["confidence"] >= point["threshold"]]
-        assert (point["coverage"], point["accuracy"]) == approx(
-            (len(kept) / len(frame), kept["right"].mean())
-        )
-    assert report(jobs.second, "--target-accuracy", 1)["automation"].get("coverage", 0) < 0.05
-
-
 def test_groups(jobs, report):
     groups, frame = report(jobs.first, "--by", "Team")["groups"], judged(jobs.first)
     expected = frame.fillna({"team": "null"}).groupby("team")["right"].mean().to_dict()
     assert {name: own["metrics"]["accuracy"] for name, own in groups.items()} == approx(expected)
     assert [own["rows"] for own in groups.values()] == [400] * 3
-
-
-def test_two_jobs_in_different_orders_are_paired(jobs, report, cli):
-    found = report(jobs.first, jobs.second, "--by=team", "--rows=2000")
-    first, second, compared = judged(jobs.first), judged(jobs.second), found["comparison"]
-    assert [job["metrics"]["accuracy"] for job in found["jobs"]] == approx(
-        [first["right"].mean(), second["right"].mean()]
-    )
-    for own, rows in (
-        (compared, first.index),
-        (compared["groups"]["b"], first.index[first["team"] == "b"]),
-    ):
-        ours, theirs = (one["right"][rows] * 1.0 for one in (first, second))
-        expected = [(theirs - ours).mean(), *stats.ttest_rel(theirs, ours).confidence_interval()]
-        assert [own[f"difference{end}"] for end in ("", "_low", "_high")] == approx(expected)
-    differ = first[first["best"] != second["best"]]
-    listed = {
-        row["source_row"]: (row["first"], row["second"])
-        for row in compared["examples"]
-        if "gold" in row
-    }
-    assert listed == {
-        n: (row["best_candidate"], second["best_candidate"][n]) for n, row in differ.iterrows()
-    }
-    assert compared["only_first_right"] == (first["right"] & ~second["right"]).sum()
-    assert "the first is higher" in cli("report", jobs.first, jobs.second).out
-
-
-@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 5, 30, 999, 1000, 1001, 10**7])
-def test_students_t(freedom):
-    assert t_quantile(freedom) == approx(stats.t.ppf(0.975, freedom))
-
-
-def test_the_same_rows_saved_another_way_are_compared_and_others_refused(
-    jobs, report, cli, tmp_path
-):
-    frame = pd.read_parquet(jobs.source)
-    frame.to_json(tmp_path / "same.jsonl", orient="records", lines=True)
-    frame[::-1].to_parquet(tmp_path / "other.parquet", index=False)
-    same = report(jobs.first, jobs.run("same", source=tmp_path / "same.jsonl"))["comparison"]
-    assert (same["difference"], same["disagreements"]) == (0, 0)
-    for other in (jobs.run("other", source=tmp_path / "other.parquet"), jobs.run("few", limit=9)):
-        run = cli("report", jobs.first, other)
-        assert run.status == 2 and "over different rows" in run.err
-
-
-def test_each_job_keeps_its_gold_and_reordered_candidates_agree(score, report, cli, tmp_path):
-    frame = pd.DataFrame({"prompt": ["a", "b c", "d"], "gold": 0, "other_gold": 1, "note": None})
-    frame["candidates"], frame["reversed"] = [[" x", " y z"]] * 3, [[" y z", " x"]] * 3
-    frame.to_parquet(tmp_path / "in.parquet")
-    frame.to_csv(tmp_path / "in.csv", index=False)
-    frame.rename(columns={"prompt": "text"})[::-1].to_parquet(tmp_path / "other.parquet")
-    first, second, third = (tmp_path / name for name in "abc")
-    score(tmp_path / "in.parquet", "--gold-column=gold", output=first)
-    flags = "--gold-column=other_gold", "--candidates-column=reversed"
-    score(tmp_path / "in.csv", *flags, output=second)
-    found = report(first, second)["comparison"]
-    assert (found["rows"], found["difference"], found["disagreements"]) == (3, 0, 0)
-    score(tmp_path / "other.parquet", "--prompt-column=text", output=third)
-    assert "may be over different rows" in cli("report", first, third).err
-
-
-def test_under_top_k_1_confidence_is_left_out(jobs, report, cli):
-    output = jobs.run("top", top_k=1, normalize=None, limit=50)
-    assert not {"coverage", "values"} & report(output).keys()
-    assert "every pick has a probability of 1" in cli("report", output).out
 
 
 def test_an_output_of_format_1(report, cli):
@@ -203,21 +109,92 @@ def test_decisions_are_judged_by_question(cli, report, tiny_model, tmp_path):
     )
 
 
-def test_what_cannot_be_reported_gets_one_message(jobs, cli, tmp_path):
-    def copy_without(name):
-        shutil.copytree(jobs.first, tmp_path / name, ignore=lambda *_: [name])
-        return tmp_path / name
+@pytest.mark.parametrize("k", [1, 2])
+def test_under_top_k_confidence_is_left_out(k, jobs, report, cli):
+    output = jobs.run(f"top {k}", top_k=k, normalize=None, limit=50)
+    found = report(output)
+    assert not {"coverage", "values", "automation"} & found.keys()
+    assert "calibration_error" not in found["metrics"] and found["mistakes"][0]["value"] is None
+    assert "a pick has no probability" in cli("report", output).out
 
-    for arguments, message in (
-        ([tmp_path], "it has no manifest"),
-        ([copy_without("_SUCCESS")], "is unfinished"),
-        ([copy_without("part-00001.parquet")], "part-00001.parquet is missing or damaged"),
-        ([jobs.first, "--by=nothing"], "has no column 'nothing'"),
-        ([jobs.first, "--gold-column=nothing"], "has no column 'nothing'"),
-        ([jobs.first, "--by=id"], "1,000 groups at most"),
-        ([jobs.first, "--target-accuracy=95"], "from 0 to 1"),
-        ([jobs.first, "--html", jobs.first / "page.html"], "name it _page.html"),
-        ([jobs.first, "--html", tmp_path / "no/page.html"], "cannot write"),
-    ):
-        run = cli("report", *arguments)
-        assert (run.status, run.err.count("\n")) == (2, 1) and message in run.err
+
+MANY = [f" label {n}" for n in range(77)]
+
+
+@pytest.mark.parametrize(
+    ("candidates", "rows", "kind"),
+    [
+        (lambda n: MANY, 40, "texts"),
+        (lambda n: MANY, 1, "texts"),
+        (lambda n: random.Random(n).sample(MANY, 8), 40, "texts"),
+        (lambda n: [f" {n} a", f" {n} b", " none of these"], 40, "positions"),
+    ],
+)
+def test_labels_have_their_names_unless_those_seldom_recur(
+    candidates, rows, kind, run, report, cli
+):
+    made = [{"prompt": f"{n} days", "candidates": candidates(n)} for n in range(rows)]
+    made = [row | {"gold": n % len(row["candidates"])} for n, row in enumerate(made)]
+    output = run("out", made, gold_column="gold", gold_format="index")
+    frame, found = pd.read_parquet(output), report(output)
+    gold, picked = (
+        [
+            texts[n].strip() if kind == "texts" else f"candidate {n}"
+            for texts, n in zip(frame["candidates"], frame[column], strict=True)
+        ]
+        for column in ("gold", "best")
+    )
+    assert found["labels_are"] == kind
+    assert {own["label"] for own in found["labels"]} == {*gold, *picked}
+    assert found["metrics"]["macro_f1"] == approx(metrics.f1_score(gold, picked, average="macro"))
+    assert ("differ from row to row" in cli("report", output).out) == (kind == "positions")
+
+
+def test_each_question_has_its_own_labels_under_its_text(run, report, cli):
+    def questions(n):
+        return [
+            {"type": "boolean", "question": "Is it late?", "gold": n % 2 == 0},
+            {"question": "Which day?", "options": [f"day {n}", f"night {n}"], "gold": f"day {n}"},
+        ]
+
+    output = run("out", [{"state": f"{n} days", "questions": questions(n)} for n in range(8)])
+    found, text = report(output), cli("report", output).out
+    labels = {(own["question_text"], own["label"]) for own in found["labels"]}
+    assert found["labels_are"] == "both"
+    assert labels - {("Which day?", "candidate 1")} == {
+        ("Is it late?", "TRUE"),
+        ("Is it late?", "FALSE"),
+        ("Which day?", "candidate 0"),
+    }
+    assert re.search(r"Is it late\? +FALSE", text) and "0: FALSE" not in text
+
+
+def test_questions_that_never_recur_share_their_labels(run, report):
+    asked = [{"id": n, "type": "boolean", "question": f"{n}?", "gold": n < 3} for n in range(6)]
+    found = report(run("out", [{"state": "late", "questions": [one]} for one in asked]))
+    assert {own["label"]: own["gold"] for own in found["labels"]} == {"TRUE": 3, "FALSE": 3}
+
+
+def test_gold_labels_settle_gold_that_has_two_readings(run, report, cli):
+    rows = [{"prompt": f"{n} days", "gold": int(n > 1)} for n in range(7)]
+    flags = {"candidates": [" yes", " no"], "gold_column": "gold"}
+    output = run("out", rows, **flags)
+    doubted = report(output, "--by=gold")
+    assert doubted["metrics"] == {} == doubted["groups"]["1"]["metrics"]
+    assert "labels" not in doubted and "--gold-labels" in cli("report", output).out
+
+    frame = pd.read_parquet(output)
+    right = (1 - frame["best"] == frame["gold"]).mean()
+    labelled = run("labelled", rows, **flags, gold_labels=["1", "0"])
+    for found in (report(output, "--gold-labels=1,0"), report(labelled)):
+        assert found["metrics"]["accuracy"] == approx(right)
+        assert {own["label"]: own["gold"] for own in found["labels"]} == {"yes": 5, "no": 2}
+    assert report(labelled, "--gold-format=index")["metrics"]["accuracy"] == approx(1 - right)
+
+
+def test_an_earlier_releases_templates_and_top_k_are_read_as_they_were_meant(report, cli):
+    output = CASES / "output_v3_top_k"
+    found, stored = report(output), json.loads((output / "_summary.json").read_text())
+    assert stored["metrics"].items() < found["metrics"].items()
+    assert {own["label"] for own in found["labels"]} >= {"billing", "delivery"}
+    assert "automation" not in found and "another release" in cli("report", output).out

@@ -15,7 +15,7 @@ from scipy import stats
 import prefixscore
 from prefixscore import tasks
 from prefixscore._report.distribution import QUANTILES, Distribution
-from tests.support import CASES, TEXT, save_model, tiny_module
+from tests.support import CASES, TEXT, save_model, tiny_module, tiny_tokenizer
 
 
 @settings(max_examples=20)
@@ -28,7 +28,9 @@ def test_quantiles_are_exact(values):
     assert list(found["quantiles"].values()) == approx(
         np.quantile(values, QUANTILES), rel=1e-12, abs=1e-6
     )
-    assert found["histogram"]["counts"] == np.histogram(values, 24)[0].tolist()
+    edges, counts = found["histogram"].values()
+    assert (edges[0], edges[-1]) == (min(values), max(values))
+    assert counts == np.histogram(values, edges)[0].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +61,7 @@ def rows(tmp_path_factory):
         (tasks.RerankTask(), "top relevance", lambda frame: frame["relevance"].map(max)),
         (
             tasks.RerankTask(gold_column="relevant"),
-            "nDCG@10",
+            "nDCG@10 among the listed documents",
             lambda f: f.apply(
                 lambda r: 1 / np.log2(2 + list(r["ranking"]).index(r["relevant"])), axis=1
             ),
@@ -109,6 +111,33 @@ def test_two_models_are_paired_by_bits_per_byte(rows, tiny_model, tmp_path, repo
     assert own["examples"][0]["source_row"] == (bits[0] - bits[1]).abs().idxmax()
     assert "takes no --gold-column" in cli("report", tmp_path / "a", "--gold-column=kind").err
     assert "a perplexity and a score job" in cli("report", tmp_path / "a", CASES / "output_v1").err
+
+
+def test_losses_over_other_tokens_are_compared_by_their_totals(rows, tiny_model, tmp_path, report):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["customer would", "parcel", "football"])
+    other = save_model(tmp_path / "model", tiny_module(vocab_size=len(tokenizer)), tokenizer)
+    outputs = tmp_path / "a", tmp_path / "b"
+    for output, model in zip(outputs, (tiny_model, other), strict=True):
+        prefixscore.run(rows, output, model=model, task=tasks.LossTask(), no_ray=True)
+    found = report(*outputs)["comparison"]
+    totals = [pd.read_parquet(output).eval("loss * num_tokens").mean() for output in outputs]
+    assert found["measure"] == "total_loss" and [found["first"], found["second"]] == approx(totals)
+    assert report(outputs[0], outputs[0])["comparison"]["measure"] == "loss"
+
+
+def test_reranking_jobs_share_gold_only_over_the_same_documents(tiny_model, tmp_path, report, cli):
+    rows = [{"query": "late", "documents": ["a", "b c"], "other": ["b c", "a"], "gold": 1}] * 2
+    (source := tmp_path / "in.json").write_text(json.dumps(rows))
+    own, other = outputs = tmp_path / "own", tmp_path / "other"
+    for output, flag in zip(
+        outputs, ("--gold-column=gold", "--documents-column=other"), strict=True
+    ):
+        cli("rerank", source, output, flag, "--model", tiny_model, "--no-ray")
+    assert report(own)["values"]["name"] == "top relevance"  # 1 may count from 0 or from 1
+    settled = report(own, own, "--gold-format=index", "--gold-from=first")
+    assert settled["comparison"]["second"] == settled["jobs"][0]["metrics"]["ndcg_at_10"]
+    assert "grades other documents" in cli("report", own, other).err
 
 
 def test_a_users_own_task_is_counted(rows, tiny_model, tmp_path, report):

@@ -25,7 +25,7 @@ class Distribution:
         places = np.array(QUANTILES) * (self.count - 1)
         below, above = np.split(self._ranked([*np.floor(places), *np.ceil(places)]), 2)
         quantiles = below + (above - below) * (places % 1)
-        edges = np.histogram_bin_edges(quantiles, _BINS)
+        edges = np.linspace(quantiles[0], quantiles[-1], _BINS + 1)
         counts = sum(np.histogram(piece, edges)[0] for piece in self._pieces())
         return {
             "count": self.count,

@@ -1,27 +1,31 @@
 """A job's figures: those of its summary, and what only a second pass over its rows can tell."""
 
 import heapq
-import json
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 
-from prefixscore._batch.summary import Line, result_lines, summary_document
+from prefixscore._batch.summary import summary_document
 from prefixscore._batch.totals import Totals, totals_of
 from prefixscore._errors import UsageError
 from prefixscore._options import check_options, option
+from prefixscore._report.confidence import Confidences
 from prefixscore._report.distribution import Distribution
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.labels import Confidences, Confusions
-from prefixscore._report.observations import Observation, described, observe, value_name
+from prefixscore._report.labels import Confusions
+from prefixscore._report.observations import Observation, cell_text, described, observe, value_name
+from prefixscore._report.scratch import scratch_file
 from prefixscore._table.gold import GoldFormat
+from prefixscore._table.gold_task import GOLD_OPTIONS
 from prefixscore._table.rows import read_rows
 
-_MOST_GROUPS = 1000
+FORMAT_VERSION = 2
+"""Of what `--json` prints. Version 1 measured its threshold on half of the rows."""
+_MOST_GROUPS, _DIGITS_OF_A_HEAD = 1000, 8
 
 Figures = dict[str, Any]
 
@@ -30,6 +34,12 @@ Figures = dict[str, Any]
 class ReportOptions:
     gold_column: str | None = option(None, help="The right answers. Default: the job's own.")
     gold_format: GoldFormat | None = option(None, help="How they are written. Default: the job's.")
+    gold_labels: Sequence[str] | None = option(
+        None, help="Each candidate's gold value, in order. Default: the job's."
+    )
+    gold_from: Literal["first", "second"] | None = option(
+        None, help="Judge two jobs by the gold of this one."
+    )
     by: str | None = option(None, help="Also give the figures for each value of this column.")
     target_accuracy: float = option(0.95, help="Find the confidence that gives this accuracy.")
     rows: int = option(10, minimum=0, help="How many rows or labels each list shows.")
@@ -39,52 +49,63 @@ class ReportOptions:
         if not 0 < self.target_accuracy <= 1:
             raise UsageError(f"--target-accuracy is from 0 to 1, not {self.target_accuracy:g}")
 
+    @property
+    def gold(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in GOLD_OPTIONS}
+
 
 class Leaders:
     """The rows that rank highest. Of equal ones, the earliest stay."""
 
     def __init__(self, count: int, rank: Callable[[float], float]) -> None:
         self._count, self._rank = count, rank
-        self.rows: list[Figures] = []
+        self._ranked: list[tuple[float, Figures]] = []
 
     def offer(self, job: FinishedJob, table: pa.Table, found: Iterable[Observation]) -> None:
-        is_full = self.rows and len(self.rows) == self._count
-        bar = self._rank(self.rows[-1]["value"]) if is_full else -float("inf")
+        is_full = self._ranked and len(self._ranked) == self._count
+        bar = self._ranked[-1][0] if is_full else -float("inf")
         better = (seen for seen in found if self._rank(seen.value) > bar)
         for seen in heapq.nlargest(self._count, better, lambda seen: self._rank(seen.value)):
-            self.rows.append(described(job, table, seen))
-        self.rows = heapq.nlargest(self._count, self.rows, lambda row: self._rank(row["value"]))
+            self._ranked.append((self._rank(seen.value), described(job, table, seen)))
+        self._ranked = heapq.nlargest(self._count, self._ranked, lambda one: one[0])
+
+    @property
+    def rows(self) -> list[Figures]:
+        return [row for _, row in self._ranked]
 
 
-def figures_of(job: FinishedJob, options: ReportOptions) -> tuple[Figures, list[Line], FinishedJob]:
-    """The figures as `--json` prints them, the job's own summary, and the settled job."""
+def figures_of(job: FinishedJob, options: ReportOptions) -> Figures:
+    """The figures as `--json` prints them."""
     if options.by:
         job.check_column(options.by)
         for _ in _in_groups(job, options.by):  # too many are refused before the work begins
             pass
-    totals = job.totals()
-    figures = summary_document(job.task, totals)
-    figures |= {"output": job.name, "task": job.manifest.task, "model": job.manifest.model}
-    settled = job.settled(totals)
-    figures |= _details(settled, options, figures["metrics"])
+    manifest, head = job.manifest, job.manifest.settings.get("head")
+    figures: Figures = summary_document(job.task, job.totals) | {
+        "format_version": FORMAT_VERSION,
+        "output": job.name,
+        "task": manifest.task,
+        "model": manifest.model,
+        "adapter": manifest.adapter,
+        "head": head and head.removeprefix("sha256:")[:_DIGITS_OF_A_HEAD],
+    }
+    figures |= _details(job.settled, options, figures["metrics"])
     if options.by:
-        figures |= {"by": options.by, "groups": _groups(settled, options.by)}
-    return figures, result_lines(job.task, totals), settled
+        figures |= {"by": options.by, "groups": _groups(job.settled, options.by)}
+    return figures
 
 
 def group_names(table: pa.Table, column: str) -> list[str]:
-    cells = (row[column] for row in read_rows(table, [column]))
-    return [
-        c if isinstance(c, str) else json.dumps(c, ensure_ascii=False, default=str) for c in cells
-    ]
+    return [cell_text(row[column]) for row in read_rows(table, [column])]
 
 
 def _details(job: FinishedJob, options: ReportOptions, metrics: Figures) -> Figures:
     """It also adds to `metrics`."""
     confusions, confidences = Confusions(), Confidences()
     highest, mistakes = Leaders(options.rows, float), Leaders(options.rows, float)
-    lowest = Leaders(options.rows, lambda value: -value)
-    with tempfile.TemporaryFile() as file:
+    lowest, name = Leaders(options.rows, lambda value: -value), value_name(job)
+    details: Figures = {}
+    with scratch_file() as path, path.open("w+b") as file:
         values = Distribution(file)
         for table in map(job.good_rows, job.batches()):
             found = list(observe(job, table))
@@ -93,24 +114,18 @@ def _details(job: FinishedJob, options: ReportOptions, metrics: Figures) -> Figu
             highest.offer(job, table, found)
             if judged := [seen for seen in found if seen.gold]:
                 confusions.add(judged)
-                confidences.add(judged, job.added(table, "source_row").to_numpy())
+                columns = zip(*((seen.value, seen.right, seen.row) for seen in judged), strict=True)
+                confidences.add(*map(np.array, columns))
                 mistakes.offer(job, table, (seen for seen in judged if not seen.right))
-        if not values.count:
-            return {}
-        ends = {"lowest": lowest.rows, "highest": highest.rows}
-        details: Figures = {"values": {"name": value_name(job), **values.figures(), **ends}}
+        if name and values.count:
+            ends = {"lowest": lowest.rows, "highest": highest.rows}
+            details["values"] = {"name": name, **values.figures(), **ends}
 
-    if value_name(job) != "confidence":
+    if not confusions.picks:
         return details
-    settings = job.manifest.settings
-    if has_no_confidence := settings.get("top_k") == 1:  # the one candidate that is kept gets 1
-        del details["values"]
-    if "accuracy" not in metrics:
-        return details
-    is_fixed = bool(settings.get("candidates") or settings.get("questions"))
-    details |= confusions.figures(options.rows, same_candidates=is_fixed)
+    details |= confusions.figures(options.rows)
     metrics["macro_f1"], details["mistakes"] = details.pop("macro_f1"), mistakes.rows
-    if not has_no_confidence:
+    if name:
         metrics.setdefault("calibration_error", confidences.calibration_error)
         details |= {"calibration": confidences.calibration(), "coverage": confidences.coverage()}
         details["automation"] = confidences.automation(options.target_accuracy)

@@ -1,23 +1,28 @@
 """A finished job, opened without its model, and read a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+import posixpath
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefixscore import tasks
 from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import SUCCESS, SUMMARY, OutputFolder
-from prefixscore._batch.summary import FORMAT_VERSION
+from prefixscore._batch.output import SUCCESS, OutputFolder
+from prefixscore._batch.summary import read_summary
 from prefixscore._batch.totals import Totals, totals_of
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
+from prefixscore._options import flag
 from prefixscore._table.column_names import find_column
-from prefixscore._table.gold import chosen_formats
+from prefixscore._table.gold_task import GOLD_OPTIONS, GoldTask
 from prefixscore._table.task import Task
-from prefixscore.tasks._rerank.quality import counts_from_one
+from prefixscore._text.escapes import expand_escapes
 
 _TASKS = {getattr(tasks, n).name: getattr(tasks, n) for n in tasks.__all__ if n != "Task"}
 _ROWS_AT_ONCE = 2048
@@ -30,7 +35,9 @@ class FinishedJob:
     manifest: Manifest
     task: Task[Any]
     measure: str | None = None
-    """The column to read in place of the task's usual one."""
+    """What to read of each row in place of the task's usual number."""
+    extended: Callable[[pa.Table], pa.Table] | None = None
+    """Adds to each batch the gold that another job lends."""
 
     @staticmethod
     def open(name: str) -> "FinishedJob":
@@ -39,61 +46,93 @@ class FinishedJob:
             raise UsageError(f"{output.location} is not the OUTPUT of a job: it has no manifest")
         if SUCCESS not in output.names():
             raise UsageError(f"the job in {output.location} is unfinished; run its command again")
-        summary = output.read_json(SUMMARY) or {}
-        if (version := summary.get("format_version", 1)) > FORMAT_VERSION:
-            raise UsageError(
-                f"{SUMMARY} has format version {version}; a newer prefixscore wrote it"
-            )
-        kind = _TASKS.get(manifest.task, _OtherTask)
-        settings = manifest.settings | {"head": None}  # that one is a digest, not a folder
-        settings |= {
-            key: summary[key] for key in ("gold_column", "gold_format") if summary.get(key)
-        }
+        summary = read_summary(output, manifest)
+        kind = _TASKS.get(manifest.task, _CountedTask)
+        settings = _settings_of(manifest) | {"head": None}  # that one is a digest, not a folder
+        settings |= {key: summary[key] for key in GOLD_OPTIONS if summary.get(key)}
         task = kind(**{f.name: settings[f.name] for f in fields(kind) if f.name in settings})
         shown = name if output.location.is_local else str(output.location)  # with no credentials
         return FinishedJob(shown, output, manifest, task)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return _settings_of(self.manifest)
+
+    @property
     def gold_column(self) -> str | None:
         return getattr(self.task, "gold_column", None)
 
-    def judged_by(self, column: str | None, gold_format: str | None) -> "FinishedJob":
-        """With this gold in place of the job's own."""
-        given = {"gold_column": column, "gold_format": gold_format}
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value}
-        for name in changes:
+    @property
+    def has_gold(self) -> bool:
+        """A question may hold its own."""
+        is_decide = isinstance(self.task, tasks.DecideTask)
+        return bool(self.gold_column) or (is_decide and any(self.totals.tally.values()))
+
+    def judged_by(self, **gold: Any) -> "FinishedJob":
+        """With these gold flags in place of its own. How a column is read goes with the column."""
+        given = {name: value for name, value in gold.items() if value}
+        for name in given:
             if not hasattr(self.task, name):
-                raise UsageError(f"a {self.manifest.task} job takes no --{name.replace('_', '-')}")
-        if column:
-            self.check_column(column)
-        return replace(self, task=replace(self.task, **changes))
-
-    def settled(self, totals: Totals) -> "FinishedJob":
-        """With the gold format that fits the whole job, so that no group reads it another way."""
-        if isinstance(self.task, tasks.RerankTask) and counts_from_one(totals.tally):
-            return replace(self, task=replace(self.task, gold_column=None))
-        if not (asked := getattr(self.task, "gold_format", None)):
+                raise UsageError(f"a {self.manifest.task} job takes no {flag(name)}")
+        if given.get("gold_column") == self.gold_column:
+            given.pop("gold_column", None)
+        if not given:
             return self
-        return self.judged_by(None, chosen_formats(asked, totals.tally)[0])
+        if column := given.get("gold_column"):
+            self.check_column(column)
+        elif not self.has_gold:
+            raise UsageError(f"{flag(next(iter(given)))} needs --gold-column")
+        given = {"gold_format": "auto", "gold_labels": None} | given
+        return replace(self, task=replace(self.task, **given))
 
-    def check_column(self, name: str) -> None:
-        with self.output.open_part(self.manifest, 0) as part:
-            names = part.schema_arrow.names
-        if not find_column(name, names):
-            listed = ", ".join(map(repr, names))
-            raise UsageError(f"{self.name} has no column {name!r}; it has {listed}")
+    def only_counted(self) -> "FinishedJob":
+        """With no figure but its rows and failures."""
+        return replace(self, task=_CountedTask(column_prefix=self.task.column_prefix))
 
-    def batches(self, parts: Iterable[int] | None = None) -> Iterator[pa.Table]:
-        for number in range(self.manifest.parts) if parts is None else parts:
-            with self.output.open_part(self.manifest, number) as part:
-                for batch in part.iter_batches(_ROWS_AT_ONCE, use_threads=False):
-                    yield pa.Table.from_batches([batch])
-
+    @cached_property
     def totals(self) -> Totals:
-        totals = Totals()
+        totals, squares, rows = Totals(), 0, self.manifest.rows
+        # A sorted part with no checksum has nothing to show that it is not a copy of another.
+        may_repeat = self.settings.get("group_prefixes") and not self.manifest.has_checksums
         for table in self.batches():
             totals.add(totals_of(self.task, table))
+            if may_repeat:
+                squares += sum((number + 1) ** 2 for number in self.row_numbers(table))
+        if may_repeat and 6 * squares != rows * (rows + 1) * (2 * rows + 1):
+            raise UsageError(
+                f"a part of {self.name} is a copy of another; run the job again with --overwrite"
+            )
         return totals
+
+    @property
+    def has_accuracy(self) -> bool:
+        return "accuracy" in self.task.metrics(self.totals.tally)
+
+    @cached_property
+    def settled(self) -> "FinishedJob":
+        """With the gold format that fits the whole job, so that no group reads it another way."""
+        if isinstance(self.task, tasks.RerankTask) and not self.task.metrics(self.totals.tally):
+            return replace(self, task=replace(self.task, gold_column=None, gold_labels=None))
+        if isinstance(self.task, GoldTask):
+            return replace(self, task=self.task.settled(self.totals.tally))
+        return self
+
+    def check_column(self, name: str) -> None:
+        if not find_column(name, self.columns):
+            listed = ", ".join(map(repr, self.columns))
+            raise UsageError(f"{self.name} has no column {name!r}; it has {listed}")
+
+    @cached_property
+    def columns(self) -> list[str]:
+        with self.output.open_part(self.manifest, 0) as part:
+            return list(part.schema_arrow.names)
+
+    def batches(self) -> Iterator[pa.Table]:
+        for number in range(self.manifest.parts):
+            with self.output.open_part(self.manifest, number) as part:
+                for batch in part.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                    table = pa.Table.from_batches([batch])
+                    yield self.extended(table) if self.extended else table
 
     def added(self, table: pa.Table, name: str) -> pa.ChunkedArray:
         """One of the columns that the job added."""
@@ -102,10 +141,34 @@ class FinishedJob:
     def good_rows(self, table: pa.Table) -> pa.Table:
         return table.filter(pc.is_null(self.added(table, "error")))
 
+    def row_numbers(self, table: pa.Table) -> list[int]:
+        """Where each row is in the whole input."""
+        inputs = self.manifest.inputs
+        starts = np.array([0, *accumulate(file["rows"] for file in inputs)])
+        files = pc.index_in(self.added(table, "source_file"), pa.array(f["path"] for f in inputs))
+        return (starts[files.to_numpy()] + self.added(table, "source_row").to_numpy()).tolist()
+
+    def row_name(self, file: str, row: int) -> str:
+        """With as much of its file's path as tells the files apart."""
+        if len(paths := [one["path"] for one in self.manifest.inputs]) == 1:
+            return f"row {row}"
+        return f"row {row} of {file[posixpath.commonprefix(paths).rfind('/') + 1 :]}"
+
+
+def _settings_of(manifest: Manifest) -> dict[str, Any]:
+    r"""The first releases stored a template as it was typed, with `\n` for a newline."""
+    settings = dict(manifest.settings)
+    if manifest.task == "score" and not manifest.rules:
+        for name in filter(settings.get, ("template", "baseline")):
+            settings[name] = expand_escapes(settings[name])
+        if settings.get("candidate"):
+            settings["candidate"] = list(map(expand_escapes, settings["candidate"]))
+    return settings
+
 
 @dataclass(frozen=True, kw_only=True)
-class _OtherTask(Task[Any]):
-    """Stands in for a user's own task, of which only the rows and failures can be counted."""
+class _CountedTask(Task[Any]):
+    """Only rows and failures are counted. It also stands in for a user's own task."""
 
     def required_columns(self) -> list[tuple[str, ...]]:
         return []

@@ -1,10 +1,9 @@
 """What each task's rows come to: a pick among labels, or one number."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,8 +14,8 @@ from prefixscore._table.cells import IGNORED
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore.tasks import DecideTask, RerankTask, ScoreTask
-from prefixscore.tasks._rerank.quality import judge
 
+CONFIDENCE, NDCG, TOTAL_LOSS = "confidence", "nDCG@10 among the listed documents", "total_loss"
 _COLUMNS = {
     "loss": "loss",
     "audio-loss": "loss",
@@ -27,34 +26,54 @@ _COLUMNS = {
 _SHOWN_CHARACTERS = 240
 
 
-@dataclass(frozen=True, slots=True)
-class Label:
-    question: str
-    text: str
-    position: int
+class Offer(NamedTuple):
+    """What a pick is made from. Only `decide` has more than the labels."""
+
+    labels: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    question: str = ""
+    question_text: str = ""
+
+    @property
+    def asked(self) -> dict[str, str]:
+        named = {"question": self.question, "question_text": self.question_text}
+        return named if self.question else {}
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
+class Observation(NamedTuple):
     row: int
     """In its table."""
     value: float
-    """For a pick, its probability."""
-    picked: Label | None = None
-    gold: Label | None = None
-    """Of several right candidates, the picked one if it is among them."""
+    """For a pick, its confidence, or 0 in a job that has none."""
     right: bool | None = None
-    offered: Sequence[Any] = ()
-    """What it was picked from."""
+    picked: int = 0
+    gold: Mapping[int, float] = {}
+    """The weight of each candidate that has any."""
+    offer: Offer = Offer()
+
+    @property
+    def rights(self) -> list[int]:
+        most = max(self.gold.values(), default=0)
+        return [place for place, weight in self.gold.items() if weight == most]
+
+    @property
+    def truth(self) -> int:
+        """Of several right candidates, the picked one if it is among them."""
+        return self.picked if self.right else self.rights[0]
+
+
+def makes_picks(job: FinishedJob) -> bool:
+    return isinstance(job.task, ScoreTask | DecideTask)
 
 
 def value_name(job: FinishedJob) -> str | None:
-    """What an observation's value is, or None if this task has none."""
+    """What an observation's value is, or None if this job has none."""
     task = job.task
-    if isinstance(task, ScoreTask | DecideTask):
-        return "confidence"
+    if makes_picks(job):
+        # Earlier releases stored shares of the kept candidates alone, which are no confidences.
+        return None if getattr(task, "top_k", None) else CONFIDENCE
     if isinstance(task, RerankTask):
-        return "nDCG@10" if task.gold_column else "top relevance"
+        return NDCG if task.gold_column else "top relevance"
     if task.name == "samples instruction":
         return "labelled tokens"
     return job.measure or _COLUMNS.get(task.name)
@@ -70,29 +89,41 @@ def observe(job: FinishedJob, table: pa.Table) -> Iterator[Observation]:
         judged = job.task.name == "pairs"
         for row, value in enumerate(_values(job, table)):
             if value is not None:
-                yield Observation(row, value, right=value > 0 if judged else None)
+                yield Observation(row, value, value > 0 if judged else None)
+
+
+def observe_by_row(job: FinishedJob, table: pa.Table) -> list[list[Observation]]:
+    """The same for a table of any rows. One that failed has none."""
+    good = pc.indices_nonzero(pc.is_null(job.added(table, "error"))).to_pylist()
+    found: list[list[Observation]] = [[] for _ in range(len(table))]
+    for seen in observe(job, job.good_rows(table)):
+        found[good[seen.row]].append(seen._replace(row=good[seen.row]))
+    return found
 
 
 def described(job: FinishedJob, table: pa.Table, seen: Observation) -> dict[str, Any]:
     """An observation with where its row came from, and the two ends of the row's text."""
     row = table.slice(seen.row, 1)
     cells = read_rows(row, job.task.prompt_columns())[0].values()
-    texts = (
-        c if isinstance(c, str) else json.dumps(c, ensure_ascii=False, default=str)
-        for c in cells
-        if c is not None
-    )
-    text, half = " | ".join(texts), _SHOWN_CHARACTERS // 2
-    labels = {"picked": seen.picked, "gold": seen.gold}
+    text, half = " | ".join(cell_text(c) for c in cells if c is not None), _SHOWN_CHARACTERS // 2
+    if len(text) > 2 * half:
+        text = f"{text[: half // 2]} ... {text[-half * 3 // 2 :]}"
+    file, number = (job.added(row, name)[0].as_py() for name in ("source_file", "source_row"))
+    labels = seen.offer.labels
     return {
-        **{name: job.added(row, name)[0].as_py() for name in ("source_file", "source_row")},
-        "text": text
-        if len(text) <= 2 * half
-        else f"{text[: half // 2]} ... {text[-half * 3 // 2 :]}",
-        "value": seen.value,
-        **({"question": seen.picked.question} if seen.picked and seen.picked.question else {}),
-        **{name: label.text for name, label in labels.items() if label},
+        "source_file": file,
+        "source_row": number,
+        "row_name": job.row_name(file, number),
+        "text": text,
+        "value": seen.value if value_name(job) else None,
+        **seen.offer.asked,
+        **({"picked": labels[seen.picked]} if labels else {}),
+        **({"gold": labels[seen.truth]} if seen.gold else {}),
     }
+
+
+def cell_text(cell: object) -> str:
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)
 
 
 def _picks(job: FinishedJob, task: ScoreTask, table: pa.Table) -> Iterator[Observation]:
@@ -102,15 +133,16 @@ def _picks(job: FinishedJob, task: ScoreTask, table: pa.Table) -> Iterator[Obser
     for index, (row, best, value) in enumerate(
         zip(rows, bests.tolist(), confidences.to_pylist(), strict=True)
     ):
-        found, candidates = task.labelled_candidates(row)
-        picked = Label("", str(candidates[best]).strip(), best)
-        if not (rights := found.get(task.gold_format)):
-            yield Observation(index, value, picked, offered=candidates)
-        elif any(candidates[right] == candidates[best] for right in rights):
-            yield Observation(index, value, picked, picked, True, candidates)
-        else:
-            gold = Label("", str(candidates[rights[0]]).strip(), rights[0])
-            yield Observation(index, value, picked, gold, False, candidates)
+        rights, candidates = task.right_candidates(row)
+        offer, right = _offer_of(tuple(map(str, candidates))), best in rights if rights else None
+        yield Observation(index, value or 0, right, best, dict.fromkeys(rights, 1), offer)
+
+
+@lru_cache(256)
+def _offer_of(texts: tuple[str, ...]) -> Offer:
+    """Outer spaces are dropped, unless they are what tells two candidates apart."""
+    bare = tuple(text.strip() for text in texts)
+    return Offer(bare if len(set(bare)) == len(set(texts)) else texts)
 
 
 def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Observation]:
@@ -122,26 +154,23 @@ def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Ob
             continue
         for question, answer in zip(questions, own, strict=True):
             shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
-            labels = [Label(question.id, text, n) for n, text in enumerate(question.descriptions)]
             predicted = [shares[key] for key in question.keys]
-            best = labels[predicted.index(max(predicted))]
-            seen = Observation(index, max(predicted), best, offered=question.descriptions)
-            with suppress(RowError, KeyError):
-                gold = question.gold_readings()[task.gold_format]
-                right = gold[best.position] == max(gold)
-                truth = best if right else labels[gold.index(max(gold))]
-                seen = replace(seen, gold=truth, right=right)
-            yield seen
+            best, weights = predicted.index(max(predicted)), task.gold_of(question) or []
+            gold = {place: weight for place, weight in enumerate(weights) if weight}
+            right = weights[best] == max(weights) if gold else None
+            texts = tuple(question.descriptions), tuple(question.keys), question.id, question.text
+            yield Observation(index, predicted[best], right, best, gold, Offer(*texts))
 
 
 def _values(job: FinishedJob, table: pa.Table) -> list[Any]:
+    if job.measure == TOTAL_LOSS:
+        return pc.multiply(job.added(table, "loss"), job.added(table, "num_tokens")).to_pylist()
     if column := job.measure or _COLUMNS.get(job.task.name):
         return job.added(table, column).to_pylist()
     if not isinstance(job.task, RerankTask):
         return [
             pc.sum(pc.not_equal(row.values, IGNORED)).as_py() for row in job.added(table, "labels")
         ]
-    if not (gold := job.task.gold_column):
-        return list(map(max, job.added(table, "relevance").to_pylist()))
-    rankings = zip(read_rows(table, [gold]), job.added(table, "ranking").to_pylist(), strict=True)
-    return [judge(row.get(gold), ranking).get("ndcg") for row, ranking in rankings]
+    if job.task.gold_column:
+        return list(job.task.ndcgs(table))
+    return list(map(max, job.added(table, "relevance").to_pylist()))

@@ -1,9 +1,11 @@
 """The mean difference between two jobs on the same rows, with its 95% interval."""
 
 import math
-from statistics import NormalDist
+from typing import Any
 
 import numpy as np
+
+_ROUNDING = 1e-12
 
 
 class Paired:
@@ -11,47 +13,52 @@ class Paired:
 
     def __init__(self) -> None:
         self.rows, self._sums, self._products = 0, np.zeros(3), np.zeros((2, 2))
+        self.first_higher = self.second_higher = 0
 
     def add(self, first: np.ndarray, second: np.ndarray, counts: np.ndarray) -> None:
         """For each row: the sum of its values in each job, and how many values those are."""
         self.rows += len(counts)
+        self.first_higher += int((first > second).sum())
+        self.second_higher += int((second > first).sum())
         self._sums += [first.sum(), second.sum(), counts.sum()]
         terms = np.stack([second - first, counts])
         self._products += terms @ terms.T
 
-    def figures(self) -> dict[str, float | None]:
+    def figures(self, *, are_shares: bool) -> dict[str, Any]:
         first, second, count = self._sums.tolist()
         if not count:
             return {"rows": 0}
         difference, low, high = (second - first) / count, None, None
-        if self.rows > 1:
-            weights = np.array([1, -difference])
-            squares = max(weights @ self._products @ weights, 0)
-            reach = (
-                t_quantile(self.rows - 1) * math.sqrt(squares * self.rows / (self.rows - 1)) / count
-            )
-            low, high = difference - reach, difference + reach
-        means = {"rows": self.rows, "first": first / count, "second": second / count}
-        return {**means, "difference": difference, "difference_low": low, "difference_high": high}
+        if reach := self._reach(difference, count):
+            limit = 1 if are_shares else math.inf
+            low, high = max(difference - reach, -limit), min(difference + reach, limit)
+        # On a few rows that are each right or wrong, the t interval is too sure of itself.
+        needs_signs = are_shares or not reach
+        is_clear = abs(difference) > reach and (not needs_signs or self._signs_agree(difference))
+        return {
+            "rows": self.rows,
+            "first": first / count,
+            "second": second / count,
+            "difference": difference,
+            "difference_low": low,
+            "difference_high": high,
+            "higher": ("second" if difference > 0 else "first") if is_clear else None,
+        }
 
+    def _reach(self, difference: float, count: float) -> float:
+        """Half of the interval, or 0 if all rows differ alike, and so show no spread."""
+        from scipy.stats import t
 
-def t_quantile(freedom: int) -> float:
-    """The 97.5% point of Student's t."""
-    if freedom > 1000:
-        z = NormalDist().inv_cdf(0.975)
-        return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _within(middle, freedom) < 0.95 else (low, middle)
-    return math.sqrt(freedom) * math.tan(low)
+        weights = np.array([1, -difference])
+        if (squares := weights @ self._products @ weights) <= _ROUNDING * self._products[0, 0]:
+            return 0
+        error = math.sqrt(squares * self.rows / (self.rows - 1)) / count
+        return float(t.ppf(0.975, self.rows - 1)) * error
 
+    def _signs_agree(self, difference: float) -> bool:
+        """The exact sign test, which for one pick a row is McNemar's."""
+        from scipy.stats import binomtest
 
-def _within(angle: float, freedom: int) -> float:
-    """The chance that |t| is under sqrt(freedom) x tan(angle), which is a finite series."""
-    is_odd = freedom % 2
-    term, total = math.cos(angle) ** is_odd, 0.0
-    for power in range(is_odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * total) * 2 / math.pi if is_odd else math.sin(angle) * total
+        wins = self.second_higher if difference > 0 else self.first_higher
+        unequal = self.first_higher + self.second_higher
+        return bool(binomtest(wins, unequal, alternative="greater").pvalue <= 0.025)

@@ -1,37 +1,56 @@
 """The `report` command's work, for one job or two."""
 
-from prefixscore._batch.summary import FORMAT_VERSION
-from prefixscore._report.comparison import check_comparable, compare
-from prefixscore._report.figures import Figures, ReportOptions, figures_of
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefixscore._errors import UsageError
+from prefixscore._report.comparison import GoldConflict, check_comparable, compare
+from prefixscore._report.comparison_sections import comparison_sections
+from prefixscore._report.figures import FORMAT_VERSION, Figures, ReportOptions, figures_of
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.sections import Section, comparison_sections, job_sections, overview
+from prefixscore._report.job_sections import job_sections, overview
+from prefixscore._report.lending import with_gold_of
+from prefixscore._report.sections import Section
 
 
 def report(output: str, other: str | None, options: ReportOptions) -> tuple[Figures, list[Section]]:
-    jobs = [FinishedJob.open(name) for name in (output, other) if name is not None]
-    if len(jobs) == 2:
-        check_comparable(*jobs)
-    lender = next((job for job in jobs if job.gold_column), jobs[0])
-    jobs = [_with_gold(job, job if job.gold_column else lender, options) for job in jobs]
+    if other is not None:
+        first, second = FinishedJob.open(output), FinishedJob.open(other)
+        check_comparable(first, second)
+        with _with_gold([first, second], options) as jobs:
+            return _report_both(jobs, options)
+    if options.gold_from:
+        raise UsageError("--gold-from needs two jobs")
+    job = FinishedJob.open(output).judged_by(**options.gold)
+    figures = figures_of(job, options)
+    return figures, [overview(job, figures), *job_sections(figures, options.rows)]
 
+
+def _report_both(jobs: list[FinishedJob], options: ReportOptions) -> tuple[Figures, list[Section]]:
     found = [figures_of(job, options) for job in jobs]
-    if len(jobs) == 1:
-        [(figures, lines, _)] = found
-        return figures, list(job_sections(figures, lines, options.rows))
-    judged = all("accuracy" in figures["metrics"] for figures, _, _ in found)
-    first, second = (settled for _, _, settled in found)
-    compared = compare(first, second, judged=judged, by=options.by, shown=options.rows)
-    sections = [
-        *(overview(figures, lines) for figures, lines, _ in found),
-        *comparison_sections(compared),
-    ]
-    both = {"jobs": [figures for figures, _, _ in found], "comparison": compared}
-    return {"format_version": FORMAT_VERSION, **both}, sections
+    try:
+        compared = compare(*jobs, by=options.by, shown=options.rows)
+    except GoldConflict as conflict:
+        compared = compare(*jobs, by=options.by, shown=options.rows, by_gold=False)
+        compared["gold_conflict"] = conflict.example
+        jobs = [job.only_counted() for job in jobs]  # at least one of their accuracies is wrong
+        found = [figures_of(job, options) for job in jobs]
+    sections = [*map(overview, jobs, found, jobs[::-1])]
+    sections += comparison_sections(compared, [job.name for job in jobs])
+    return {"format_version": FORMAT_VERSION, "jobs": found, "comparison": compared}, sections
 
 
-def _with_gold(job: FinishedJob, owner: FinishedJob, options: ReportOptions) -> FinishedJob:
-    """The flags' gold, or else that which `owner` ran with."""
-    column, gold_format = owner.gold_column, getattr(owner.task, "gold_format", None)
-    if options.gold_column not in (None, column):
-        column, gold_format = options.gold_column, gold_format and "auto"
-    return job.judged_by(column, options.gold_format or gold_format)
+@contextmanager
+def _with_gold(jobs: list[FinishedJob], options: ReportOptions) -> Iterator[list[FinishedJob]]:
+    """Each job has the flags' gold or its own, unless it has none or `--gold-from` says so."""
+    owners = [n for n, job in enumerate(jobs) if options.gold_column or job.has_gold]
+    if options.gold_from:
+        if (chosen := ("first", "second").index(options.gold_from)) not in owners:
+            raise UsageError(f"{jobs[chosen].name} has no gold for --gold-from to take")
+        owners = [chosen]
+    if len(owners) != 1:
+        yield [job.judged_by(**options.gold) for job in jobs]
+        return
+    lender = jobs[owners[0]].judged_by(**options.gold)
+    with with_gold_of(lender, jobs[1 - owners[0]]) as borrower:
+        yield [borrower, lender] if owners[0] else [lender, borrower]

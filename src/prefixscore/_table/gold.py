@@ -3,7 +3,7 @@
 import csv
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Literal, get_args
@@ -72,15 +72,6 @@ def parse_labels(labels: str | Iterable[object]) -> list[str]:
     if len(parsed) < 2:
         raise UsageError("--gold-labels takes a value for each candidate, with commas between")
     return parsed
-
-
-def chosen_formats(asked: str, fits: Mapping[str, float]) -> list[str]:
-    """The format to use, and after it another that ties with `text`, which is then in doubt."""
-    if asked != "auto":
-        return [asked]
-    most = max(fits.get(name, 0) for name in FORMATS)
-    tied = [name for name in FORMATS if fits.get(name, 0) == most]
-    return tied[:2] if tied[0] == "text" and most else tied[:1]
 
 
 def interval(right: float, judged: float) -> tuple[float, float]:

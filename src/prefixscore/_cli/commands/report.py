@@ -4,9 +4,11 @@ from typing import Annotated
 
 import typer
 
+from prefixscore._batch.output import MANIFEST, SUCCESS, SUMMARY, OutputFolder
 from prefixscore._batch.summary import as_json
 from prefixscore._cli.flags import with_flags
-from prefixscore._errors import UsageError
+from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.locations import parse_location
 from prefixscore._report import report as reports
 from prefixscore._report.figures import ReportOptions
 from prefixscore._report.page import as_page
@@ -29,16 +31,40 @@ def report(
     ] = None,
 ) -> None:
     """Give a finished job's figures, or compare two jobs. It loads no model."""
-    folders = [Path(name).resolve() for name in (job, other) if name]
-    if html and html.resolve().parent in folders and not html.name.startswith(("_", ".")):
-        raise UsageError(
-            f"readers would take {html} for a part of the output; name it _{html.name}"
-        )
-    figures, sections = reports.report(job, other, options)
-    print(as_json(figures) if json else as_text(sections))
     if html:
-        try:
-            html.write_text(as_page(sections[0].title, sections), "utf-8", "backslashreplace")
-        except OSError as error:
-            raise UsageError(f"cannot write {html}: {error.strerror}") from error
+        _check_page(html)
+    figures, sections = reports.report(job, other, options)
+    try:
+        print(as_json(figures) if json else as_text(sections), flush=True)
+    except BrokenPipeError:
+        raise  # the reader has seen enough, and the parser ends quietly
+    except OSError as error:
+        raise RunError(f"cannot print the report: {error.strerror}") from error
+    if html:
+        title = " and ".join(section.title for section in sections[: 1 + (other is not None)])
+        _write_page(html, as_page(title, sections).encode(errors="backslashreplace"))
         print(f"The page is in {html}.", file=sys.stderr)
+
+
+def _check_page(page: Path) -> None:
+    file = page.resolve()
+    if not file.parent.is_dir():
+        raise UsageError(f"cannot write {page}: there is no folder {file.parent}")
+    if file.exists() and not file.is_file():
+        raise UsageError(f"cannot write {page}: it is not a plain file")
+    if (file.parent / MANIFEST).exists():
+        if file.name in (MANIFEST, SUMMARY, SUCCESS):
+            raise UsageError(f"{page} is one of the job's own files; give the page another name")
+        if not file.name.startswith(("_", ".")):
+            raise UsageError(
+                f"readers would take {page} for a part of the output; name it _{file.name}"
+            )
+
+
+def _write_page(page: Path, data: bytes) -> None:
+    """Whole or not at all, so that an old page outlives a full disk."""
+    file = page.resolve()
+    old = file.stat() if file.exists() else None
+    OutputFolder(parse_location(str(file.parent))).write(file.name, data)
+    if old:
+        file.chmod(old.st_mode)

@@ -1,4 +1,3 @@
-import gc
 import os
 import secrets
 import shutil
@@ -21,7 +20,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if not shutil.which("nvidia-smi"):  # Triton reads this when it is imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
 quiet_libraries()
-gc.set_threshold(50_000)  # with this many libraries loaded, each search for garbage is slow
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)

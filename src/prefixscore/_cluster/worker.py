@@ -11,9 +11,9 @@ from prefixscore._model import ModelOptions, quiet_libraries
 
 def settle(model: ModelOptions) -> ModelOptions:
     """Keep to the CPUs and the share of a GPU that Ray gave us. Gives the options to load with."""
+    quiet_libraries()
     import torch
 
-    quiet_libraries()
     resources = ray.get_runtime_context().get_assigned_resources()
     threads, gpus = max(1, int(resources.get("CPU", 1))), resources.get("GPU", 0)
     torch.set_num_threads(threads)  # an inherited OMP_NUM_THREADS=1 would win otherwise

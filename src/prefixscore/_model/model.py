@@ -402,6 +402,7 @@ class Model:
 
 def quiet_libraries() -> None:
     """For processes that are ours: no advice or loading bars from transformers and the Hub."""
+    gc.set_threshold(50_000)  # or a quarter of their import goes into searches for garbage
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -82,13 +82,3 @@ def _listed_grades(gold: object) -> np.ndarray | None:
         if isinstance(gold, list | tuple):
             return np.array(gold, float)
     return None
-
-
-def judge(gold: object, relevance: Sequence[float]) -> dict[str, float]:
-    _, found = grade_readings(gold, [f"#{n}" for n in range(len(relevance))], None)
-    grades = found.get("flags") or found.get("index")
-    return {"ndcg": figures_of(grades, relevance)["ndcg_at_10"]} if grades else {}
-
-
-def counts_from_one(totals: object) -> bool:
-    return False

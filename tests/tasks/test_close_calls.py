@@ -24,7 +24,7 @@ def test_pairs_with_a_small_margin_are_flagged_and_no_others(half):
     rows = [
         {"prompt": "It is", "chosen": a, "rejected": b} for a in replies[:8] for b in replies[8:]
     ]
-    found = sorted(half(rows, task=PairsTask()), key=lambda row: abs(row["margin"]))
+    found = sorted(half(rows, task=PairsTask(no_end_turn=True)), key=lambda row: abs(row["margin"]))
     assert CLOSE in found[0]["warnings"][0] and found[-1]["warnings"] == []
 
 

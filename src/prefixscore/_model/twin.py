@@ -38,6 +38,6 @@ class Twin:
         if isinstance(value, MethodType):
             return MethodType(value.__func__, self._copy_of(value.__self__))
         if isinstance(value, partial):
-            given = map(self._copy_of, (value.func, *value.args))
-            return partial(*given, **self._copy_of(value.keywords))
+            function, *given = map(self._copy_of, (value.func, *value.args))
+            return partial(function, *given, **self._copy_of(value.keywords))
         return value

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,11 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+from prefixscore._report.matching import counterparts, paired_questions
+from prefixscore._report.observations import Observation, Offer
 from prefixscore._report.paired import Paired
 from tests.report.conftest import judged
-from tests.support import CASES, TEXT
+from tests.support import CASES, TEXT, save_model, tiny_module
 
 
 def test_two_jobs_in_different_orders_are_paired(jobs, report, cli):
@@ -202,3 +205,26 @@ def test_a_few_rows_give_no_verdict(wins, ties, higher):
     found = paired.figures(are_shares=True)
     assert found["higher"] == higher
     assert found["difference_high"] <= 1 if ties else found["difference_high"] is None
+
+
+def test_reworded_questions_and_options_are_known_by_their_ids_and_keys():
+    def asked(id, text, options):
+        return Observation(0, 1, offer=Offer(tuple(options.values()), tuple(options), id, text))
+
+    ours = [asked("team", "Who?", {"bill": "Bills", "ship": "Post"}), asked("mine", "Why?", {})]
+    theirs = [asked("new", "How?", {}), asked("team", "Which?", {"ship": "Mail", "bill": "Money"})]
+    assert paired_questions(ours, theirs) == [(ours[0], theirs[1])]
+    assert counterparts(ours[0], theirs[1]) == {0: 1, 1: 0}
+
+
+def test_jobs_of_one_models_two_revisions_are_told_apart(rows, run, cli, tmp_path):
+    jobs = [
+        run(
+            str(seed),
+            rows[:1],
+            save_model(tmp_path / "m", tiny_module(seed=seed)),
+            candidates=WORDS,
+        )
+        for seed in (0, 1)
+    ]
+    assert len(set(re.findall("the model's revision .*", cli("report", *jobs).out))) == 2

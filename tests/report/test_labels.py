@@ -12,6 +12,9 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
+from prefixscore._report.labels import Confusions
+from prefixscore._report.observations import Observation, Offer
+from prefixscore._report.sections import table_of
 from tests.report.conftest import judged
 from tests.support import CASES
 
@@ -198,3 +201,24 @@ def test_an_earlier_releases_templates_and_top_k_are_read_as_they_were_meant(rep
     assert stored["metrics"].items() < found["metrics"].items()
     assert {own["label"] for own in found["labels"]} >= {"billing", "delivery"}
     assert "automation" not in found and "another release" in cli("report", output).out
+
+
+def confusions_of(offers):
+    """Of rows that each pick their second candidate, when the first is right."""
+    found = Confusions()
+    for start in range(0, len(offers), 500):
+        batch = enumerate(offers[start : start + 500])
+        found.add([Observation(row, 1, False, 1, {0: 1}, offer) for row, offer in batch])
+    return found.figures(1)["confusions"]
+
+
+def test_only_texts_that_differ_from_row_to_row_can_be_too_many():
+    texts = tuple(map(str, range(5000)))
+    assert confusions_of([Offer(texts)] * 2) == [{"gold": "0", "picked": "1", "count": 2}]
+    [found] = confusions_of([Offer(texts[n : n + 4]) for n in range(4990)])
+    assert found == {"gold": "candidate 0", "picked": "candidate 1", "count": 4990}
+
+
+def test_a_question_whose_text_is_new_in_each_row_goes_by_its_id():
+    [found] = confusions_of([Offer(("a", "b"), (), "late", f"{n}?") for n in range(1100)])
+    assert table_of([found], "count") == [{"question": "question late", "count": "1,100"}]

@@ -4,7 +4,7 @@ import re
 import pytest
 
 import prefixscore
-from prefixscore._report.charts import Axis
+from prefixscore._report.charts import Axis, Intervals
 from prefixscore.tasks import DecideTask
 from tests.report.conftest import HTML
 from tests.support import CASES
@@ -114,3 +114,9 @@ def test_an_axis_has_distinct_round_ticks_and_stays_above_0(values):
     axis = Axis.around("loss", *values)
     assert 0 <= axis.ticks[0] <= values[0] and axis.ticks[-1] >= values[1]
     assert 2 <= len(set(map(axis.text, axis.ticks))) == len(axis.ticks) <= 6
+
+
+def test_a_chart_says_when_it_leaves_groups_out():
+    chart = Intervals("loss", [(str(n), n, n, n) for n in range(50)]).svg()
+    assert chart.get("aria-label") == "loss (the first 40 of 50)"
+    assert len(chart.findall("circle")) == 40

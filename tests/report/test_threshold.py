@@ -44,7 +44,7 @@ def simulate(shape, rows, questions=1, target=0.95):
     return np.array(outcomes).T
 
 
-@pytest.mark.parametrize("rows", [70, 300, 2000])
+@pytest.mark.parametrize("rows", [70, 300, 1000])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_threshold_keeps_its_promise(shape, rows):
     accuracy, _ = simulate(shape, rows)

@@ -3,7 +3,7 @@
 proxy_location: HeadOnly
 
 http_options:
-  host: 127.0.0.1 # before opening this, set PREFIXSCORE_API_KEY where Ray starts on each node
+  host: 127.0.0.1 # any other needs PREFIXSCORE_API_KEY on each node, or `no_key: true` in args
   port: 8000
 
 applications:

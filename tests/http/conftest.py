@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from prefixscore._http.app import build_app
 from prefixscore._http.options import Endpoint, Limits, ServeOptions
 from prefixscore._model import ModelOptions
-from tests.support import CASES
+from tests.support import CASES, save_model, tiny_module, tiny_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +22,14 @@ def make_app(tiny_model):
         return build_app(Endpoint(served, options, Limits(**limits), api_key), metrics)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory):
+    """Other weights than the tiny model's, and no chat template."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None
+    return save_model(tmp_path_factory.mktemp("base"), tiny_module(seed=1), tokenizer)
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +52,7 @@ def listening():
 
 
 @pytest.fixture(scope="session")
-def client(make_app, tiny_model):
-    """Serves the tiny model and, on first use, an AgentJev checkpoint."""
-    with TestClient(make_app(tiny_model, CASES / "decision_tiny")) as client:
+def client(make_app, tiny_model, base_model):
+    """Serves the tiny model and, on first use, an AgentJev checkpoint and a base model."""
+    with TestClient(make_app(tiny_model, CASES / "decision_tiny", base_model)) as client:
         yield client

@@ -46,8 +46,8 @@ def test_echo_gives_every_tokens_log_probability_and_offset(served):
             assert [max(rivals.values()) for rivals in found.top_logprobs[1:]] == near(
                 top.values.tolist()
             )
-            assert choice.text == prompt + found.tokens[-1]
-            assert all(map(choice.text.startswith, found.tokens, found.text_offset))
+            assert choice.text == prompt + tiny_tokenizer().decode(top.indices[-1])
+            assert all(map(choice.text.startswith, found.tokens[:-1], found.text_offset))
             assert found.text_offset[-1] == len(prompt)
     assert reply.usage.prompt_tokens_details.cached_tokens > reply.usage.prompt_tokens / 2
 
@@ -125,7 +125,7 @@ def test_decisions_and_the_list_of_models(served, scorer):
         assert (predicate.name, predicate.probability) == ("late", near(late["probability"]))
         assert (choice.choice, choice.confidence) == (
             ["a", True][int(who["value"])],
-            near(who["top_probability"]),
+            near(2 * who["top_probability"] - 1),
         )
         assert (score.score, score.probabilities[1].label) == (near(how["score"]), "high")
     image = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]

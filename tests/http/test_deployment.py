@@ -2,10 +2,13 @@
 
 import runpy
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from prefixscore import UsageError
+from prefixscore._cli.commands import serve as command
+from prefixscore._http.options import API_KEY_VARIABLE
 from tests.support import ROOT
 
 
@@ -31,6 +34,48 @@ def test_a_wrong_call_is_refused_before_ray_starts(cli, tiny_model, tmp_path):
             result = cli("serve", *arguments)
             assert (result.status, result.err.count("\n")) == (2, 1)
             assert words in result.err
+
+
+ACCESS = pytest.mark.parametrize(
+    ("host", "key", "no_key", "is_allowed"),
+    [
+        ("0.0.0.0", "", False, False),
+        ("::", " ", False, False),
+        ("", "", False, False),
+        ("192.0.2.1", "", False, False),
+        ("0.0.0.0", "sesame", False, True),
+        ("0.0.0.0", "", True, True),
+        ("127.0.0.2", "", False, True),
+        ("localhost", "", False, True),
+    ],
+)
+
+
+def stop_here(*arguments):
+    raise UsageError("it was allowed")
+
+
+@ACCESS
+def test_an_outside_address_needs_a_key(cli, monkeypatch, host, key, no_key, is_allowed):
+    monkeypatch.setenv(API_KEY_VARIABLE, key)
+    monkeypatch.setattr(command, "_free_address", stop_here)  # so that nothing ever listens
+    run = cli("serve", "--model", "any", "--host", host, *["--no-key"] * no_key)
+    assert run.status == 2 and ("it was allowed" if is_allowed else "--no-key") in run.err
+
+
+@ACCESS
+def test_so_does_the_address_of_a_serve_config(monkeypatch, host, key, no_key, is_allowed):
+    from prefixscore._cluster import serving
+
+    application = serving.build({"model": "any", "no_key": str(no_key)})
+    controller = SimpleNamespace(http_config=SimpleNamespace(host=host))
+    monkeypatch.setattr(serving, "_get_global_client", lambda: controller)
+    monkeypatch.setattr(serving, "settle", stop_here)
+    monkeypatch.setenv(API_KEY_VARIABLE, key)  # on the replica's node only
+    [endpoint] = application._bound_deployment.init_args
+    [replica] = serving.Replica.__bases__[:1]
+    with pytest.raises(UsageError, match="it was allowed" if is_allowed else "no_key"):
+        replica(endpoint)
 
 
 def test_a_proxy_that_is_too_slow_gets_one_plain_message(shared_ray, cli, tiny_model, monkeypatch):

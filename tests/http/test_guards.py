@@ -20,12 +20,12 @@ def nested(levels):
         ({"prompt": None}, 400, "null prompt"),
         ({"prompt": {"a": 1}}, 400, "bad prompt"),
         ({"prompt": "word " * 600}, 400, "context is 512"),
-        ({"prompt": "word " * 10**6}, 400, "in its first 131072 characters"),
+        ({"prompt": "word " * 10**6}, 400, "the prompt has more than 512 tokens"),
         ({"prompt": [1], "candidates": [[10**30]]}, 400, "unknown token"),
         ({"prompt": [1], "candidates": [[5000]]}, 400, "vocabulary"),
         ({"candidates": []}, 422, "candidates"),
         ({"candidates": "yes"}, 422, "candidates"),
-        ({"candidates": ["a", None]}, 400, "candidate 1 is null"),
+        ({"candidates": ["a", {}]}, 400, "candidate 1 is a dict"),
         ({"candidates": [""]}, 400, "empty candidates"),
         ({"candidates": ["a"] * 16385}, 400, "limit is 16384"),
         ({"prompt": "a" * 10**5, "candidates": ["a"] * 1000}, 413, "--max-path-chars"),
@@ -89,7 +89,7 @@ def test_the_key_guards_every_route_but_health_and_the_page(make_app):
         right = {"Authorization": "Bearer sesame"}
         paths = client.get("/openapi.json", headers=right).json()["paths"]
         guarded = [(m, path) for path in paths for m in paths[path] if path != "/health"]
-        assert len(guarded) == 15
+        assert len(guarded) == 16
         for method, path in [*guarded, ("get", "/openapi.json")]:
             for given in ("", "Bearer wrong", "Basic sesame", b"Bearer s\xe9same"):
                 reply = client.request(method, path, headers={"Authorization": given})

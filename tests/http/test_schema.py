@@ -16,10 +16,12 @@ POSTS = [
     "/api/evaluate",
     "/v1/systemone",
     "/v1/decisions",
+    "/rerank",
     "/v1/rerank",
     "/v2/rerank",
 ]
 POSTS += ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"]
+ALIASES = ["/v1/rerank", "/v2/rerank"]
 
 
 def test_these_are_all_the_routes_that_take_a_body(schema):
@@ -30,7 +32,7 @@ def test_these_are_all_the_routes_that_take_a_body(schema):
 
 
 @pytest.mark.parametrize("mode", [GenerationMode.POSITIVE, GenerationMode.NEGATIVE])
-@pytest.mark.parametrize("route", POSTS)
+@pytest.mark.parametrize("route", [route for route in POSTS if route not in ALIASES])
 def test_generated_requests_get_no_500_and_a_reply_that_fits_the_schema(schema, route, mode):
     @settings(max_examples=20, suppress_health_check=list(HealthCheck))
     @given(schema[route]["POST"].as_strategy(generation_mode=mode))

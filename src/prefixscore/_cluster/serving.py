@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from ray import serve
 from ray.serve import metrics
 from ray.serve.config import BackpressureConfig
+from ray.serve.context import _get_global_client
 
 from prefixscore._batch.job import JobOptions
 from prefixscore._cluster import serving_proxy
@@ -118,7 +119,11 @@ class Replica:
 
     def __init__(self, endpoint: Endpoint) -> None:
         key = endpoint.api_key or api_key_from_environment()
-        endpoint = replace(endpoint, models=list(map(settle, endpoint.models)), api_key=key)
+        endpoint = replace(endpoint, api_key=key)
+        # A config's host never reaches the builder, and its key may be set only here.
+        if (client := _get_global_client()) and (host := client.http_config.host) is not None:
+            endpoint.check_may_listen_on(host)
+        endpoint = replace(endpoint, models=list(map(settle, endpoint.models)))
         self._built = build_app(endpoint, _PrometheusMetrics())
 
     def __serve_build_asgi_app__(self) -> Any:

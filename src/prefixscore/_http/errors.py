@@ -1,6 +1,8 @@
 """An error in the shape that each family of clients reads. A router names its family as a tag."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
@@ -9,6 +11,9 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.types import Scope
+
+from prefixscore._options import flag
+from prefixscore.tasks import ScoreTask
 
 
 class Error(BaseModel):
@@ -32,6 +37,9 @@ class CohereError(BaseModel):
 
 _SHAPES: Mapping[str, type[BaseModel]] = {"openai": OpenAIError, "cohere": CohereError}
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+# A task's messages name its options as flags. Over HTTP they are fields.
+_FIELDS = {flag(option.name): option.name for option in fields(ScoreTask)}
+_FIELDS["--chat-option"] = "chat_options"
 
 
 def router_for(family: str | None = None) -> APIRouter:
@@ -61,8 +69,10 @@ def error_response(error: AnyHTTPException, scope: Scope) -> JSONResponse:
 async def refuse(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         error = HTTPException(422, "; ".join(map(_fault, error.errors()[:3])))
-    refusal = error if isinstance(error, AnyHTTPException) else HTTPException(400, str(error))
-    return error_response(refusal, request.scope)
+    if not isinstance(error, AnyHTTPException):
+        message = re.sub(r"--[a-z-]+", lambda found: _FIELDS.get(found[0], found[0]), str(error))
+        error = HTTPException(400, message)
+    return error_response(error, request.scope)
 
 
 def _fault(fault: Mapping[str, Any]) -> str:

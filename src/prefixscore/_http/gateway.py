@@ -1,6 +1,5 @@
 """The way in for every request: guard it, queue it, and record how it ended."""
 
-import asyncio
 import logging
 import time
 from typing import Any
@@ -12,7 +11,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prefixscore._errors import first_line
-from prefixscore._http import guards
+from prefixscore._http import guards, threads
 from prefixscore._http.errors import error_response, route_of
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
@@ -88,8 +87,9 @@ class Gateway:
             message = f"the queue is full: {self._unanswered} requests are waiting (--max-queue)"
             raise HTTPException(429, message, {"Retry-After": "1"})
         self._unanswered += 1
+        threads.body_bytes.set(len(body))
         try:
-            call.body = await asyncio.to_thread(guards.parse_body, body, self._limits)
+            call.body = await threads.in_thread(guards.parse_body, body, self._limits)
             await self._app(*_replayed(request, body), send)
         finally:
             self._unanswered -= 1

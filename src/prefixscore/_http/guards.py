@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 from fastapi import HTTPException, Request
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from prefixscore._http.options import Limits
 
@@ -64,29 +64,6 @@ def parse_body(body: bytes, limits: Limits) -> dict[str, Any]:
         if not level:
             return document
     raise HTTPException(400, too_deep)
-
-
-def length_of(value: object) -> int:
-    """The characters of a text or of messages, or the number of token ids."""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return len(to_json(value))
-    return len(value) if isinstance(value, str | list) else 0
-
-
-def check_paths(field: str, count: int, characters: int, limits: Limits) -> None:
-    """Each path holds the whole prompt, so a small body can stand for a great deal of text."""
-    if count > limits.max_candidates:
-        raise HTTPException(
-            400,
-            f"{field}: {count} candidates, but the limit is {limits.max_candidates} "
-            "(--max-candidates)",
-        )
-    if characters > limits.max_path_chars:
-        raise HTTPException(
-            413,
-            f"{field}: with what precedes each, they come to {characters} characters, but the "
-            f"limit is {limits.max_path_chars} (--max-path-chars)",
-        )
 
 
 def _check_length(length: int, limits: Limits) -> None:

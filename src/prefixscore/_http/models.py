@@ -1,6 +1,7 @@
 """The served models: each is a `Scorer` with a thread of its own, loaded on first use."""
 
 import asyncio
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,22 +17,25 @@ from prefixscore._errors import RowError, UsageError, first_line
 from prefixscore._http.batcher import Batcher, Job
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
-from prefixscore._http.tasks import ServedDecisions, ServedScorer
+from prefixscore._http.tasks import ANY_QUESTION, ServedDecisions, ServedScorer
+from prefixscore._http.threads import in_thread
 from prefixscore._model import Model, ModelOptions
-from prefixscore._scorer import Scorer
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks import DecideTask, RerankTask
 
 DEFAULT_ALIAS = "jev-latest"
-_LOADING = threading.Lock()  # transformers changes global state while it loads
+_ALIASES = re.compile(r"jev-(latest|preview|\d+(\.\d+)*)")  # TypeSafe's clients may pin a version
+_LOADING = threading.Lock()  # so that each model sizes its memory from what the others have left
 
 
 class ServedModel:
-    def __init__(self, options: ModelOptions, decider: ServedDecisions, metrics: Metrics) -> None:
+    def __init__(
+        self, options: ModelOptions, decider: ServedDecisions, metrics: Metrics, *, is_alone: bool
+    ) -> None:
         self.name = options.model
         self.decider = decider
         self.scorer: ServedScorer | None = None
-        self._options, self._metrics = options, metrics
+        self._options, self._metrics, self._is_alone = options, metrics, is_alone
         self._thread = ThreadPoolExecutor(1, "prefixscore-model")
         self._loading: Future[Batcher] | None = None
         self._failure: str | None = None
@@ -43,10 +47,10 @@ class ServedModel:
             self._loading = self._thread.submit(self._load)
         return self._loading
 
-    async def answer(self, prepare: Callable[[Scorer], list[Job]]) -> tuple[list[Any], Stats]:
+    async def answer(self, prepare: Callable[[ServedScorer], list[Job]]) -> tuple[list[Any], Stats]:
         """Tokenise beside the model, then wait for it. Gives each job's answer, and the usage."""
         batcher = await self._loaded()
-        outcomes = await batcher.submit(await asyncio.to_thread(prepare, batcher.scorer))
+        outcomes = await batcher.submit(await in_thread(prepare, batcher.scorer))
         for outcome in outcomes:
             if isinstance(outcome.value, Exception):
                 raise outcome.value
@@ -63,6 +67,22 @@ class ServedModel:
             message = f"the model {self.name!r} failed to load: {first_line(error)}"
             raise HTTPException(503, message) from None
 
+    def check_can_score(self, scorer: ServedScorer) -> None:
+        if not scorer.info.gives_log_probs:
+            route = "/v2/rerank" if self._ranks_only else "/api/evaluate"
+            cause = f"{self.name} has no output layer, so it cannot give log-probabilities"
+            raise HTTPException(400, f"model: {cause}; use it with {route}")
+
+    def check_can_chat(self, scorer: ServedScorer, field: str) -> None:
+        if not scorer.tokenizer.hf.chat_template:
+            raise HTTPException(400, f"{field}: {self.name} has no chat template")
+
+    @property
+    def head_name(self) -> str | None:
+        """Of the head that answers its decisions, once it is loaded."""
+        has_own = self.scorer and not (self.scorer.info.gives_log_probs or self._ranks_only)
+        return self.decider.head or ("built-in" if has_own else None)
+
     def describe(self) -> dict[str, Any]:
         if self.scorer is None:
             status = "failed" if self._failure else "loading" if self._loading else "not loaded"
@@ -73,7 +93,8 @@ class ServedModel:
             "status": "ready",
             "scores": info.gives_log_probs,
             "decides": not self._ranks_only,
-            "head": self.decider.head is not None or not (info.gives_log_probs or self._ranks_only),
+            "head": self.head_name is not None,
+            "examples": self.decider.examples(),
             "context": info.context,
             "mode": info.mode,
             "kernel": info.kernel,
@@ -92,12 +113,14 @@ class ServedModel:
                 if options.compile == "auto" and model.device.type == "cuda":
                     options = replace(options, compile="on")  # now, while no request waits
                 self._ranks_only = model.is_classifier
+                if not self._is_alone and (self.decider.head or model.agentjev_weights):
+                    self.decider = replace(self.decider, list_options=False)  # it is for the others
                 task = RerankTask() if self._ranks_only else self.decider
                 scorer = ServedScorer(task=task, **asdict(options))
         except Exception as error:
             self._failure = first_line(error)
             raise
-        _warm_up(scorer)
+        _warm_up(scorer, self.decider.examples() or [ANY_QUESTION])
         self.scorer = scorer
         return Batcher(scorer, self._thread, partial(self._metrics.batch_ended, self.name))
 
@@ -106,23 +129,24 @@ class Catalog:
     """Loads the first model at once, or raises `UsageError`."""
 
     def __init__(self, endpoint: Endpoint, metrics: Metrics) -> None:
+        self.options = endpoint.options
         first, *others = endpoint.models
         zero_shot = ServedDecisions(list_options=endpoint.options.list_options)
-        self.models = [ServedModel(first, replace(zero_shot, head=endpoint.options.head), metrics)]
-        self.models += [ServedModel(options, zero_shot, metrics) for options in others]
+        served = partial(ServedModel, metrics=metrics, is_alone=not others)
+        self.models = [served(first, replace(zero_shot, head=endpoint.options.head))]
+        self.models += [served(options, zero_shot) for options in others]
         self.models[0].load().result()
 
     def find(self, name: str | None) -> ServedModel:
         for served in self.models:
             if served.name == name:
                 return served
-        if not name or name == DEFAULT_ALIAS:
+        if not name or _ALIASES.fullmatch(name):
             return self.models[0]
         known = ", ".join(repr(served.name) for served in self.models)
         raise HTTPException(404, f"model: {name!r:.200} is not served; these are: {known}")
 
 
-def _warm_up(scorer: Scorer) -> None:
+def _warm_up(scorer: ServedScorer, questions: list[dict[str, Any]]) -> None:
     with suppress(RowError, UsageError):  # a model that fails on this may still answer others
-        row = {"state": "Warm.", "questions": [{"type": "boolean", "question": "Ready?"}]}
-        scorer([row], task=DecideTask())
+        scorer([{"state": "Warm.", "questions": questions[:1]}], task=DecideTask())

@@ -1,6 +1,8 @@
 """What an endpoint serves, and within which limits."""
 
+import ipaddress
 import os
+import socket
 from dataclasses import dataclass, field, replace
 
 from prefixscore._errors import UsageError
@@ -18,6 +20,10 @@ class Limits:
     max_path_chars: int = option(
         1 << 25, minimum=1, help="Characters in one request, its prompt counted once a candidate."
     )
+    max_messages: int = option(2048, minimum=1, help="Messages in one chat.")
+    max_reply_logprobs: int = option(
+        1 << 20, minimum=1, help="Tokens and their rivals that one reply may list."
+    )
     max_json_depth: int = option(64, minimum=1, help="Levels of nesting in a request body.")
     max_queue: int = option(256, minimum=1, help="Unanswered requests that a replica takes on.")
 
@@ -33,6 +39,8 @@ class Limits:
 class ServeOptions:
     head: str | None = option(None, help="A head from `prefixscore fit`, for the first model.")
     list_options: bool = option(False, help="Show the options in a zero-shot decision's prompt.")
+    no_key: bool = option(False, help="Allow an address other than loopback with no API key.")
+    allow_chat_templates: bool = option(False, help="Run a Jinja template that a client sends.")
     trace: bool = option(False, help="Keep the latest calls, at /api/backend-traces.")
     max_traces: int = option(100, minimum=1, help="How many calls --trace keeps.")
     gpus_per_actor: float | None = option(None, minimum=0, help=GPUS_PER_ACTOR_HELP)
@@ -64,3 +72,18 @@ class Endpoint:
         first, *others = self.models
         own = (replace(m, revision=None, adapter=None, adapter_revision=None) for m in others)
         self.models = [first, *own]
+
+    def check_may_listen_on(self, host: str) -> None:
+        if not (self.api_key or self.options.no_key or _is_loopback(host)):
+            raise UsageError(
+                f"on {host or 'every address'}, anyone who can reach this machine could call: set "
+                f"{API_KEY_VARIABLE}, or allow that with --no-key (no_key in a Serve config)"
+            )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot find the address of {host}: {error}") from error
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

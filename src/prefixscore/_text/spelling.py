@@ -18,6 +18,7 @@ class Speller:
         self._anchor: list[int] = hf("a", add_special_tokens=False)["input_ids"]
         self._anchor_text = self._decode([])
         self._alone: dict[int, str] = {}
+        self._names: dict[int, str] = {}
         self.adds_space = self.alone(self._anchor[0]).startswith(" ") if self._anchor else False
         """SentencePiece opens a text, and what follows a special token, with a space of its own."""
 
@@ -39,9 +40,11 @@ class Speller:
 
     def name(self, token: int) -> str:
         """Its text or, for part of a character, its bytes as OpenAI writes them."""
-        if BROKEN not in (text := self.alone(token)) or self.bytes_of(token) == text.encode():
-            return text
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+        if token not in self._names:
+            text, own = self.alone(token), self.bytes_of(token)
+            escaped = "".join(f"\\x{byte:02x}" for byte in own)
+            self._names[token] = text if own == text.encode() else f"bytes:{escaped}"
+        return self._names[token]
 
     def spell(self, tokens: Sequence[int], before: Sequence[int] = ()) -> list[str]:
         """A character that spans tokens stands whole on the last of them."""

@@ -7,6 +7,7 @@ A prompt that starts like one of those is read only from where the two part.
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -80,7 +81,10 @@ class EchoTask(ChatTask[EchoRequest]):
         def request(row: Row) -> EchoRequest:
             if "messages" in row:
                 self._check_template(model, "a chat")
-                text = self._chat(model).slot(row["messages"], row.get(TOOLS)).prompt
+                chat = self._chat(model)
+                if unused := chat.unused(row.get(TOOLS)):  # a completion has no warnings
+                    raise RowError(unused[0])
+                text = chat.slot(row["messages"], row.get(TOOLS)).prompt
                 # A space that a template writes before the reply is part of its first token.
                 is_begun = parse_messages(row["messages"])[-1]["role"] == "assistant"
                 given = [text if is_begun else text.removesuffix(" ")]
@@ -139,7 +143,22 @@ def prompt_texts(tokenizer: Tokenizer, prompt: Prompt) -> list[str]:
     texts[:added] = [""] * added
     if "".join(texts) == f" {prompt.text}" and tokenizer.speller.adds_space:
         texts[added] = texts[added][1:]
-    return texts
+    return texts if "".join(texts) == prompt.text else _as_written(tokenizer, prompt.text, texts)
+
+
+def _as_written(tokenizer: Tokenizer, text: str, spelt: list[str]) -> list[str]:
+    """Each token's part of a text that the tokenizer changed, by NFC or lower case for example."""
+    found = tokenizer.hf(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    if "offset_mapping" not in found:
+        raise RowError("bad prompt: the tokenizer rewrites it and gives no offsets; send token ids")
+    spans = found["offset_mapping"]
+    starts = [0] * min(len(spelt) - len(spans) + 1, len(spelt))  # any opening tokens, and the first
+    for ((_, earlier_end), (start, _)), own in zip(
+        pairwise(spans), spelt[len(starts) :], strict=True
+    ):
+        between = text[earlier_end:start]  # offsets may leave out a token's opening spaces
+        starts.append(start - (len(between) - len(between.rstrip(" "))) * own.startswith(" "))
+    return [text[start:end] for start, end in pairwise([*accumulate(starts, max), len(text)])]
 
 
 def _recent(model: Model) -> deque[Reading]:

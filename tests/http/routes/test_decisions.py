@@ -1,11 +1,17 @@
 import json
+import shlex
 
 import pytest
 from fastapi.testclient import TestClient
 
-from prefixscore import Scorer
-from prefixscore._http.options import ServeOptions
+from prefixscore import Scorer, UsageError
+from prefixscore._cli.commands.serve import _curl_line
+from prefixscore._engine.drift import Drift
+from prefixscore._http import tasks
+from prefixscore._http.options import Endpoint, ServeOptions
+from prefixscore._model import ModelOptions
 from prefixscore.tasks import DecideTask
+from prefixscore.tasks._decide.answers import Decision
 from tests.support import CASES, near, read_cases, save_model, tiny_module
 
 CHECKPOINT = str(CASES / "decision_tiny")
@@ -18,11 +24,12 @@ QUESTIONS = [
 ASKED = {"state": STATE, "questions": QUESTIONS}
 
 
-def assert_served_as(app, scorer):
+def assert_served_as(app, scorer, questions=QUESTIONS):
     with TestClient(app) as client:
-        [result] = client.post("/api/evaluate", json=ASKED).json()["results"]
+        asked = {"state": STATE, "questions": questions}
+        [result] = client.post("/api/evaluate", json=asked).json()["results"]
         scored = client.post("/api/score", json={"prompt": STATE, "candidates": [" yes"]})
-    expected = [near(answer["distribution"]) for answer in scorer.decide(STATE, QUESTIONS)]
+    expected = [near(answer["distribution"]) for answer in scorer.decide(STATE, questions)]
     assert [answer["distribution"] for answer in result["answers"]] == expected
     assert scored.status_code == 200
 
@@ -37,7 +44,15 @@ def test_a_fitted_head_is_served_over_its_own_backbone_only(
         "".join(json.dumps({"state": f"{n} days", "questions": labelled}) + "\n" for n in range(60))
     )
     assert cli("fit", rows, head, "--model", tiny_model, "--no-ray").status == 0
-    assert_served_as(make_app(options=ServeOptions(head=str(head))), Scorer(tiny_model, head=head))
+    app = make_app(options=ServeOptions(head=str(head)))
+    assert_served_as(app, Scorer(tiny_model, head=head), QUESTIONS[1:2])
+    with TestClient(app) as client:
+        unseen = client.post("/api/evaluate", json=ASKED)
+        [model] = client.get("/api/info").json()["models"]
+        line = _curl_line("", Endpoint([ModelOptions(tiny_model)], api_key=None), model)
+        _, route, _, body = shlex.split(line)
+        assert client.post(route, content=body).json()["head"] == str(head)
+    assert (unseen.status_code, "unknown question" in unseen.text) == (400, True)
 
     other = save_model(tmp_path / "other", tiny_module(seed=1))
     refused = cli("serve", "--model", other, "--head", head, "--port=0")
@@ -46,7 +61,14 @@ def test_a_fitted_head_is_served_over_its_own_backbone_only(
 
 def test_the_options_are_listed_on_request(make_app, tiny_model):
     listing = Scorer(tiny_model, task=DecideTask(list_options=True))
-    assert_served_as(make_app(options=ServeOptions(list_options=True)), listing)
+    options = ServeOptions(list_options=True)
+    app = make_app(tiny_model, CHECKPOINT, options=options)
+    assert_served_as(app, listing)
+    with TestClient(app) as client:  # a head beside it has no prompt to list them in
+        reply = client.post("/api/evaluate", json=ASKED | {"model": CHECKPOINT})
+    assert reply.json()["head"] == "built-in"
+    with pytest.raises(UsageError, match="--list-options"):
+        make_app(CHECKPOINT, options=options)
 
 
 def test_an_agentjev_checkpoint_gives_the_reference_distributions(client):
@@ -99,6 +121,8 @@ def test_a_causal_model_answers_as_the_scorer_does(client, scorer, tiny_model):
         ("/api/evaluate", {"requests": [ASKED, ASKED | {"state": " "}]}, "requests.1: bad state"),
         ("/api/evaluate", {"requests": [ASKED], **ASKED}, "either"),
         ("/api/evaluate", {"requests": []}, "requests"),
+        ("/api/evaluate", ASKED | {"list_options": True}, "cannot be set in a request"),
+        ("/api/evaluate", {"requests": [ASKED | {"question": "So?"}]}, "did you mean questions?"),
         ("/v1/systemone", {"state": STATE, "questions": {"mine": {"type": "box"}}}, "mine.type"),
         ("/v1/systemone", {"state": STATE, "questions": {"mine": {"type": "noul"}}}, "'mine'"),
         ("/v1/systemone", {"state": STATE, "questions": {"mine": {"type": "score"}}}, "criteria"),
@@ -116,3 +140,55 @@ def test_a_state_is_not_copied_for_more_options_than_the_limits_allow(client):
     assert (many.status_code, "--max-candidates" in many.text) == (400, True)
     long = client.post("/api/evaluate", json={"state": "a" * 10**6, "questions": [question]})
     assert (long.status_code, "--max-path-chars" in long.text) == (413, True)
+
+
+def ask_both_sdks_routes(client, kind, count):
+    names = list("abcd"[:count])
+    criteria = names if kind == "score" else dict.fromkeys(names)
+    typesafe = {"state": STATE, "questions": {"q": {"type": kind, "criteria": criteria}}}
+    field, key = ("levels", "label") if kind == "score" else ("choices", "value")
+    question = {"type": kind, "instructions": "So?", field: [{key: name} for name in names]}
+    return (
+        client.post("/v1/systemone", json=typesafe).json(),
+        client.post("/v1/decisions", json={"input": STATE, "questions": [question]}).json(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "shares", "expected"),
+    [
+        ("choice", [0.95, 0.02, 0.01, 0.02], 0.9333),
+        ("choice", [0.5, 0.5], 0),
+        ("score", [0.1, 0.7, 0.2], 0.55),
+        ("score", [0.5, 0, 0.5], 0),
+        ("score", [0, 0, 0, 1], 1),
+    ],
+)
+def test_confidence_is_0_for_a_guess_and_1_for_certainty(
+    client, monkeypatch, kind, shares, expected
+):
+    def given(model, requests):
+        return [Decision([request.questions[0].answer(shares)], [], []) for request in requests]
+
+    monkeypatch.setattr(tasks, "decide_requests", given)
+    typesafe, openai = ask_both_sdks_routes(client, kind, len(shares))
+    found = typesafe["answers"]["q"]["confidence"], openai["answers"][0]["confidence"]
+    assert found == near((expected, expected))
+
+
+def test_input_tokens_do_not_depend_on_the_cache(make_app):
+    with TestClient(make_app()) as client:
+        cold, _, warm = (ask_both_sdks_routes(client, "choice", 2) for _ in range(3))
+    assert [r["usage"]["input_tokens"] for r in cold] == [r["usage"]["input_tokens"] for r in warm]
+    usage = warm[1]["usage"]
+    assert 0 < usage["input_tokens_details"]["cached_tokens"] < usage["input_tokens"]
+
+
+def test_every_route_with_warnings_passes_on_a_close_call(client, monkeypatch):
+    model = client.app.state.first_model.scorer._model
+    monkeypatch.setattr(model, "drift", Drift("bfloat16", token=1000.0))
+    scored = client.post("/api/score", json={"prompt": STATE, "candidates": [" a", " b"]}).json()
+    [evaluated] = client.post("/api/evaluate", json=ASKED).json()["results"]
+    ranked = client.post("/rerank", json={"query": "a", "documents": ["a", "b"]}).json()["meta"]
+    for reply in (scored, evaluated, ranked, *ask_both_sdks_routes(client, "choice", 2)):
+        assert reply["warnings"][0].startswith("two best closer than bfloat16's drift")

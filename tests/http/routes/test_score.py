@@ -1,10 +1,13 @@
+import inspect
 import json
 import shutil
 
 import pytest
 from fastapi.testclient import TestClient
 
-from prefixscore import UsageError
+from prefixscore import Scorer, UsageError
+from prefixscore._http.options import ServeOptions
+from prefixscore._http.routes.score import ScoreBody
 from tests.support import near
 
 ROW = {"prompt": "The parcel is", "candidates": [" late", " about billing", " a refund"]}
@@ -52,6 +55,7 @@ def test_top_k_leaves_the_other_candidates_null(client, scorer):
     assert [candidate["log_prob"] for candidate in reply["candidates"]] == [
         near(score.log_prob) if index == full.best else None for index, score in enumerate(full)
     ]
+    assert [candidate["probability"] for candidate in reply["candidates"]] == [None] * 3
 
 
 def test_token_ids_are_scored_as_they_are(client, scorer):
@@ -68,7 +72,7 @@ def test_a_later_request_takes_its_prompt_from_the_cache(client):
     assert second["computed_tokens"] < first["computed_tokens"] / 2
 
 
-@pytest.mark.parametrize("name", [None, "", "jev-latest"])
+@pytest.mark.parametrize("name", [None, "", "jev-latest", "jev-preview", "jev-1.13.0"])
 def test_the_first_model_is_the_default(client, tiny_model, name):
     assert client.post("/api/score", json=ROW | {"model": name}).json()["model"] == tiny_model
 
@@ -125,3 +129,50 @@ def test_chat_and_the_other_options_and_a_byte_order_mark(client, scorer):
     ]
     assert reply["warnings"] == [*scores.warnings, "unknown field: 'temperature' was ignored"]
     assert client.post("/api/score", json=row | {"system": "Hi"}).status_code == 400
+
+
+def test_every_option_of_the_scorer_is_a_field():
+    assert set(inspect.signature(Scorer.score).parameters) - set(ScoreBody.model_fields) == {"self"}
+
+
+@pytest.mark.parametrize("baseline", ["It is", "", r"{prompt} \times"])
+def test_a_baseline_is_subtracted(client, scorer, baseline):
+    reply = client.post("/api/score", json=ROW | {"baseline": baseline, "token_logprobs": True})
+    expected, alone = (
+        scorer.score(**ROW, baseline=baseline),
+        scorer.score(baseline, ROW["candidates"]),
+    )
+    assert (reply.json()["best"], reply.json()["warnings"]) == (expected.best, [])
+    assert [
+        (c["probability"], c["baseline_log_prob"], len(c["tokens"]))
+        for c in reply.json()["candidates"]
+    ] == [
+        (near(score.probability), near(own.log_prob), score.num_tokens)
+        for score, own in zip(expected, alone, strict=True)
+    ]
+
+
+def test_a_clients_template_runs_only_where_that_is_allowed(client, make_app, scorer):
+    row = ROW | {
+        "chat": True,
+        "chat_template": "{% for m in messages %}[{{ m.content }}{% endfor %}",
+    }
+    refused = client.post("/api/score", json=row)
+    assert (refused.status_code, "--allow-chat-templates" in refused.text) == (400, True)
+    with TestClient(make_app(options=ServeOptions(allow_chat_templates=True))) as allowing:
+        found = allowing.post("/api/score", json=row).json()["candidates"]
+    assert [c["log_prob"] for c in found] == near([s.log_prob for s in scorer.score(**row)])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"normalise": "char"}, "normalise: there is no such field; did you mean normalize?"),
+        ({"candidate_prefix": " "}, "candidate_prefix: this option cannot be set in a request"),
+        ({"system": "Hi"}, "system needs chat"),
+        ({"top_k": 1, "normalize": "char"}, "top_k cannot be used with normalize"),
+    ],
+)
+def test_an_option_that_cannot_be_followed_is_refused_by_its_field(client, change, message):
+    reply = client.post("/api/score", json=ROW | change)
+    assert (reply.status_code, reply.json()["error"][: len(message)]) == (400, message)

@@ -1,4 +1,3 @@
-import ipaddress
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ from prefixscore._cli.flags import with_flags
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
 from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeOptions
+from prefixscore._http.tasks import ANY_QUESTION
 from prefixscore._model import Model, ModelOptions
 from prefixscore.tasks._decide.head_files import read_head_folder
 
@@ -24,10 +24,7 @@ _SCORE_EXAMPLE: dict[str, Any] = {
     "prompt": "The capital of Italy is",
     "candidates": [" Rome", " Paris"],
 }
-_DECISION_EXAMPLE = {
-    "state": "The parcel is nine days late.",
-    "questions": [{"type": "boolean", "question": "Is the parcel late?"}],
-}
+_STATE_EXAMPLE = "The parcel is nine days late."
 
 
 def register(app: typer.Typer) -> None:
@@ -48,6 +45,7 @@ def serve(
     from prefixscore._cluster.startup import connected
 
     endpoint = Endpoint(models, options, limits)
+    endpoint.check_may_listen_on(host)
     address, port = _free_address(host, port)
     if metrics_port:
         _free_address("127.0.0.1", metrics_port)
@@ -55,8 +53,6 @@ def serve(
     first = Model(endpoint.models[0])
     if options.head:
         read_head_folder(os.path.expanduser(options.head)).check_fitted_on(first.identity())
-    if not endpoint.api_key and not ipaddress.ip_address(address).is_loopback:
-        print(f"Anyone who can reach {host} may call: set {API_KEY_VARIABLE}.", file=sys.stderr)
 
     print(f"Starting Ray and loading {models[0].model}", file=sys.stderr)
     rehearsed = rehearsed_gpus(models[0].device, options.gpus_per_actor)
@@ -91,7 +87,8 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
 def _curl_line(url: str, endpoint: Endpoint, model: dict[str, Any]) -> str:
     route, body = "api/score", _SCORE_EXAMPLE
     if model["head"]:
-        route, body = "api/evaluate", _DECISION_EXAMPLE
+        questions = model["examples"] or [ANY_QUESTION]
+        route, body = "api/evaluate", {"state": _STATE_EXAMPLE, "questions": questions[:1]}
     elif not model["decides"]:
         route, body = "v2/rerank", _RERANK_EXAMPLE
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if endpoint.api_key else ""

@@ -1,9 +1,8 @@
 """OpenAI's completions and chat completions, for scoring: they give one new token at most."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Annotated, Any, Literal
 
@@ -13,13 +12,14 @@ from pydantic_core import to_json
 
 from prefixscore._engine.paths import Stats
 from prefixscore._errors import or_raise
-from prefixscore._http import guards
+from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog, ServedModel
 from prefixscore._http.options import Limits
-from prefixscore._scorer import Scorer
-from prefixscore._text.spelling import BROKEN
+from prefixscore._http.tasks import ServedScorer
+from prefixscore._http.threads import in_thread
+from prefixscore._text.spelling import Speller
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks._echo import EchoRequest, EchoTask, Prompt, Reading, prompt_texts
 
@@ -121,17 +121,25 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
         """With `echo` and `logprobs`, the log-probability of every token of each prompt."""
         served, given = catalog.find(body.model), body.prompt
         body.check(body.max_tokens, (0, 1))
-        several = isinstance(given, list) and any(isinstance(one, str | list) for one in given)
+        several = isinstance(given, list) and given and isinstance(given[0], str | list)
         prompts: list[Any] = list(given) if several else [given]
-        guards.check_paths("prompt", len(prompts), sum(map(guards.length_of, prompts)), limits)
+        sizes.check_count("prompt", len(prompts), limits)
+        sizes.check_characters("prompt", sum(map(sizes.length_of, prompts)), limits)
         task = EchoTask(echo=bool(body.echo) and body.logprobs is not None, top=body.logprobs or 1)
-        tokenizer, read, usage = await _read(served, task, {"prompts": prompts})
+
+        def check(scorer: ServedScorer) -> None:
+            if body.logprobs is not None:
+                listed = prompts if body.echo else [[0]] * len(prompts)  # or only each new token
+                sizes.check_reply("prompt", listed, body.logprobs, scorer.tokenizer, limits)
+            sizes.check_longest({f"prompt {n}": one for n, one in enumerate(prompts)}, scorer)
+
+        tokenizer, read, usage = await _read(served, task, {"prompts": prompts}, check)
 
         def reply() -> Response:
             choices = [_choice(tokenizer, *both, body) for both in read]
             return _reply("text_completion", served, choices, read, usage, body.max_tokens or 0)
 
-        return await asyncio.to_thread(reply)  # a batch can have a hundred thousand tokens
+        return await in_thread(reply)  # a batch can have a hundred thousand tokens
 
     @router.post("/v1/chat/completions", response_model=Completion)
     async def chat_completions(body: ChatBody) -> Response:
@@ -140,15 +148,17 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
         body.check(body.max_completion_tokens or body.max_tokens, (1,))
         if body.top_logprobs and not body.logprobs:
             raise HTTPException(400, "top_logprobs: it needs logprobs to be true")
+        sizes.check_messages("messages", body.messages, limits)
         task = EchoTask(top=body.top_logprobs or 1, chat_options=body.chat_template_kwargs)
         messages = [
             m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages
         ]
+        row = {"messages": messages, "tools": body.tools}
         tokenizer, read, usage = await _read(
-            served, task, {"messages": messages, "tools": body.tools}
+            served, task, row, lambda scorer: served.check_can_chat(scorer, "messages")
         )
         [(_, reading)] = read
-        rivals = [_chat_token(*one) for one in _likeliest(tokenizer, reading.top[-1].tolist())]
+        rivals = [_chat_token(tokenizer.speller, *one) for one in _pairs(reading.top[-1].tolist())]
         text, finish = _new_token(tokenizer, reading)
         logprobs = {"content": [rivals[0] | {"top_logprobs": rivals[: body.top_logprobs or 0]}]}
         choice = {
@@ -162,11 +172,13 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
 
 
 async def _read(
-    served: ServedModel, task: EchoTask, row: dict[str, Any]
+    served: ServedModel, task: EchoTask, row: dict[str, Any], check: Callable[[ServedScorer], None]
 ) -> tuple[Tokenizer, list[tuple[Prompt, Reading]], Stats]:
     prepared: list[EchoRequest] = []
 
-    def prepare(scorer: Scorer) -> list[Job]:
+    def prepare(scorer: ServedScorer) -> list[Job]:
+        served.check_can_score(scorer)
+        check(scorer)
         prepared.append(or_raise(*scorer.prepare(task, [row])))
         return [Job(EchoTask(), prepared[0], prepared[0].fans)]  # the request has the options
 
@@ -177,7 +189,8 @@ async def _read(
 def _choice(
     tokenizer: Tokenizer, prompt: Prompt, reading: Reading, body: CompletionBody
 ) -> dict[str, Any]:
-    texts = prompt_texts(tokenizer, prompt)
+    by_token = prompt.text is None or (body.echo and body.logprobs is not None)
+    texts = prompt_texts(tokenizer, prompt) if by_token else [prompt.text or ""]
     skipped, new, finish = 0 if body.echo else len(texts), "", "length"
     if body.max_tokens:
         new, finish = _new_token(tokenizer, reading)
@@ -187,16 +200,17 @@ def _choice(
 
     # A reading's row is for the token after its own, so the prompt's first token has none.
     values, tops = reading.log_probs[:-1].tolist(), reading.top.tolist()
+    tokens = prompt.tokens[len(prompt.tokens) - len(values) :].tolist()
     if body.max_tokens:
-        texts.append(next(_likeliest(tokenizer, tops[-1]))[0])
-        values.append(tops[-1][0][0])
-    alternatives: list[dict[str, float] | None] = [None] * bool(body.echo)
-    for text, value, top in zip(texts[len(texts) - len(values) :], values, tops, strict=False):
-        rivals = [*_likeliest(tokenizer, top)][: body.logprobs]
-        listed: dict[str, float] = {}
-        alternatives.append(listed)
-        for rival, log_prob in (*rivals, (text, value)):
-            listed.setdefault(rival, log_prob)  # of tokens with one text, the likeliest
+        token, value = next(_pairs(tops[-1]))
+        tokens.append(token)
+        texts.append(tokenizer.speller.name(token))
+        values.append(value)
+    own = zip(tokens, texts[len(texts) - len(values) :], values, strict=True)
+    alternatives = [None] * bool(body.echo) + [
+        _by_name(tokenizer.speller, [*_pairs(top)][: body.logprobs], *chosen)
+        for chosen, top in zip(own, tops, strict=False)
+    ]
     choice["logprobs"] = {  # type: ignore[assignment]
         "tokens": texts[skipped:],
         "token_logprobs": [None] * bool(body.echo) + values,
@@ -206,8 +220,22 @@ def _choice(
     return choice
 
 
-def _likeliest(tokenizer: Tokenizer, top: list[list[float]]) -> Iterator[tuple[str, float]]:
-    return ((tokenizer.speller.alone(int(token)), value) for value, token in zip(*top, strict=True))
+def _pairs(top: list[list[float]]) -> Iterator[tuple[int, float]]:
+    """The likeliest tokens in one place, each with its log-probability."""
+    return ((int(token), value) for value, token in zip(*top, strict=True))
+
+
+def _by_name(
+    speller: Speller, rivals: list[tuple[int, float]], own: int, text: str, value: float
+) -> dict[str, float]:
+    """The rivals and the token itself. One whose name is taken goes by its id, as in vLLM."""
+    listed: dict[str, float] = {}
+    for token, log_prob in rivals:
+        name = text if token == own else speller.name(token)
+        is_taken = token != own and (name == text or name in listed)
+        listed[f"token_id:{token}" if is_taken else name] = log_prob
+    listed.setdefault(text, value)
+    return listed
 
 
 def _new_token(tokenizer: Tokenizer, reading: Reading) -> tuple[str, str]:
@@ -220,12 +248,8 @@ def _new_token(tokenizer: Tokenizer, reading: Reading) -> tuple[str, str]:
     )
 
 
-def _chat_token(text: str, log_prob: float) -> dict[str, Any]:
-    return {
-        "token": text,
-        "logprob": log_prob,
-        "bytes": None if BROKEN in text else [*text.encode()],
-    }
+def _chat_token(speller: Speller, token: int, log_prob: float) -> dict[str, Any]:
+    return {"token": speller.name(token), "logprob": log_prob, "bytes": [*speller.bytes_of(token)]}
 
 
 def _reply(

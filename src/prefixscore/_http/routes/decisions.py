@@ -1,48 +1,98 @@
 """Typed decisions over HTTP, whatever shape a route gives them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from fastapi import Depends, Request
 from pydantic import SkipValidation
 
 from prefixscore._engine.paths import Stats
 from prefixscore._errors import RowError, or_raise
-from prefixscore._http import guards
+from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
 from prefixscore._http.options import Limits
-from prefixscore._scorer import Scorer
-from prefixscore.tasks._decide.questions import Answer, parse_questions, parse_state
+from prefixscore._http.tasks import ServedScorer
+from prefixscore.tasks._decide.answers import Decision
+from prefixscore.tasks._decide.questions import parse_questions, parse_state
 
 # The task checks these values itself, so that its messages are the same everywhere.
 Content = SkipValidation[str | dict[str, Any] | list[Any]]
+_OPTION_FIELDS = ("options", "levels", "criteria", "choices")
+
+
+@dataclass(frozen=True)
+class Decided:
+    decisions: list[Decision]
+    """One for each state."""
+    tokens: Stats
+    input_tokens: int
+    """With each state counted once. It depends on neither the cache nor the batch."""
+
+
+def counting_options(limits: Limits) -> Any:
+    """A route's dependency, so that it runs before the questions are validated one by one."""
+
+    async def check(request: Request) -> None:
+        body, count = await request.json(), 0
+        asked = _items(body.get("requests")) or [body]
+        sizes.check_count("requests", len(asked), limits)
+        for questions in (_items(one.get("questions")) for one in asked if isinstance(one, dict)):
+            sizes.check_count("questions", count + 2 * len(questions), limits)  # at the least
+            count += sum(map(_option_count, questions))
+        sizes.check_count("questions", count, limits)
+
+    return Depends(check)
 
 
 async def decide(
     served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: Limits
-) -> tuple[list[list[Answer]], Stats, list[list[str]]]:
-    """Each state's answers, the usage, and each state's warnings. An error begins with its key."""
+) -> Decided:
+    """Answer each state's questions. An error begins with the state's key."""
+    jobs: dict[str, Job] = {}
 
-    def prepare(scorer: Scorer) -> list[Job]:
-        jobs = []
-        count = characters = 0
+    def prepare(scorer: ServedScorer) -> list[Job]:
+        states, characters = {}, 0
         for place, (given_state, given_questions) in asked.items():
             with _blaming(place):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
-                for question in questions:
-                    options, described = len(question.keys), sum(map(len, question.descriptions))
-                    listed = described if served.decider.list_options else 0
-                    count += options
-                    characters += (len(state) + len(question.text) + listed) * options + described
-                guards.check_paths("questions", count, characters, limits)
-                row = {"state": state, "questions": given_questions}
+            for question in questions:
+                options, described = len(question.keys), sum(map(len, question.descriptions))
+                listed = described if served.decider.list_options else 0
+                characters += (len(state) + len(question.text) + listed) * options + described
+            sizes.check_characters("questions", characters, limits)
+            states[place] = state
+        for place in sorted(states, key=lambda key: -len(states[key])):  # the likeliest to fail
+            row = {"state": states[place], "questions": asked[place][1]}
+            with _blaming(place):
                 request = or_raise(*scorer.prepare(served.decider, [row]))
-            jobs.append(Job(served.decider, request, request.fans))
-        return jobs
+            jobs[place] = Job(served.decider, request, request.fans)
+        return [jobs[place] for place in asked]
 
-    decisions, usage = await served.answer(prepare)
-    return [made.answers for made in decisions], usage, [made.warnings for made in decisions]
+    decisions, tokens = await served.answer(prepare)
+    return Decided(decisions, tokens, sum(job.cost for job in jobs.values()))
+
+
+def confidence(kind: str, shares: Sequence[float]) -> float:
+    """As TypeSafe defines it: 1 for certainty, and 0 for an answer that says nothing."""
+    count = len(shares)
+    if kind == "choice":
+        return max(0.0, (max(shares) - 1 / count) / (1 - 1 / count))
+    mode = shares.index(max(shares))
+    spread = sum(share * abs(level - mode) for level, share in enumerate(shares))
+    even_spread = sum(abs(level - (count - 1) / 2) for level in range(count)) / count
+    return max(0.0, 1 - spread / even_spread)
+
+
+def _items(value: object) -> Collection[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _option_count(question: object) -> int:
+    fields = question if isinstance(question, dict) else {}
+    return max(2, *(len(_items(fields.get(name))) for name in _OPTION_FIELDS))
 
 
 @contextmanager

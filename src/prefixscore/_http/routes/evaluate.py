@@ -10,7 +10,9 @@ from typing_extensions import TypedDict
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
-from prefixscore._http.routes.decisions import Content, decide
+from prefixscore._http.routes.decisions import Content, counting_options, decide
+from prefixscore._http.routes.unknown import unknown_fields
+from prefixscore.tasks import DecideTask
 
 _EXAMPLE: dict[str, Any] = {
     "state": "The parcel is nine days late.",
@@ -29,11 +31,11 @@ class Question(TypedDict, total=False):
 
 
 class Asked(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, extra="allow")
 
     id: str | int | None = None
     state: Content | None = None
-    questions: SkipValidation[list[Question] | None] = None
+    questions: list[SkipValidation[Question]] | None = None
 
 
 class EvaluateBody(Asked):
@@ -65,6 +67,7 @@ class Usage(TypedDict):
 class EvaluateReply(TypedDict):
     api_version: Literal["agentjev.decision.v1"]
     model: str
+    head: str | None
     results: list[Result]
     usage: Usage
 
@@ -72,7 +75,7 @@ class EvaluateReply(TypedDict):
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
     router = router_for()
 
-    @router.post("/api/evaluate")
+    @router.post("/api/evaluate", dependencies=[counting_options(limits)])
     async def evaluate(body: EvaluateBody) -> EvaluateReply:
         """A distribution for each typed question about a state."""
         began = time.perf_counter()
@@ -84,19 +87,23 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
             f"requests.{index}: " if body.requests else "": (request.state, request.questions)
             for index, request in enumerate(requests)
         }
-        found, tokens, warnings = await decide(served, asked, limits)
+        common = unknown_fields(body, DecideTask) if body.requests else []
+        ignored = [common + unknown_fields(request, DecideTask) for request in requests]
+        decided = await decide(served, asked, limits)
 
-        answers = [answer for row in found for answer in row]
+        found, tokens = decided.decisions, decided.tokens
+        answers = [answer for made in found for answer in made.answers]
         results: list[Result] = []
         for index, request in enumerate(requests):
             name = str(index) if request.id is None else request.id
-            results.append({"id": name, "answers": found[index]})
-            if warnings[index]:
-                results[-1]["warnings"] = warnings[index]
+            results.append({"id": name, "answers": found[index].answers})
+            if warnings := found[index].warnings + ignored[index]:
+                results[-1]["warnings"] = warnings
         shared = served.scorer is not None and served.scorer.mode == "shared"
         return {
             "api_version": "agentjev.decision.v1",
             "model": served.name,
+            "head": served.head_name,
             "results": results,
             "usage": {
                 "questions": len(answers),

@@ -7,10 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
+from prefixscore._http import sizes
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
-from prefixscore._http.routes.decisions import decide
+from prefixscore._http.routes.decisions import confidence, counting_options, decide
 from prefixscore.tasks._decide.questions import Answer
 
 Parts = str | list[dict[str, Any]]
@@ -64,22 +65,22 @@ class DecisionsReply(TypedDict):
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
     router = router_for("openai")
 
-    @router.post("/v1/decisions")
+    @router.post("/v1/decisions", dependencies=[counting_options(limits)])
     async def decisions(body: DecisionsBody) -> DecisionsReply:
         """The decisions of /api/evaluate, for the openai package."""
         served = catalog.find(body.model)
         questions = [_our_question(number, asked) for number, asked in enumerate(body.questions)]
-        [answers], tokens, [warnings] = await decide(
-            served, {"": (_state(body.input), questions)}, limits
-        )
-        given = tokens.computed_tokens + tokens.cached_tokens
+        if isinstance(body.input, list):
+            sizes.check_messages("input", body.input, limits)
+        decided = await decide(served, {"": (_state(body.input), questions)}, limits)
+        [made], given = decided.decisions, decided.input_tokens
         reply: DecisionsReply = {
             "model": served.name,
-            "answers": list(map(_their_answer, answers, body.questions)),
+            "answers": list(map(_their_answer, made.answers, body.questions)),
             "usage": {
                 "input_tokens": given,
                 "input_tokens_details": {
-                    "cached_tokens": tokens.cached_tokens,
+                    "cached_tokens": min(decided.tokens.cached_tokens, given),
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": 0,
@@ -87,8 +88,8 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
                 "total_tokens": given,
             },
         }
-        if warnings:
-            reply["warnings"] = warnings
+        if made.warnings:
+            reply["warnings"] = made.warnings
         return reply
 
     return router
@@ -151,4 +152,4 @@ def _their_answer(answer: Answer, asked: TypedQuestion) -> dict[str, Any]:
         entries = [{"value": n, "label": level.label} for n, level in enumerate(asked.levels)]
         own = {"score": answer["score"]}
     listed = [entry | {"probability": share} for entry, share in zip(entries, shares, strict=True)]
-    return common | own | {"confidence": max(shares), "probabilities": listed}
+    return common | own | {"confidence": confidence(asked.type, shares), "probabilities": listed}

@@ -1,27 +1,28 @@
 """POST /api/score, in the shape that LocalAI's clients send and read."""
 
-from dataclasses import asdict
 from typing import Annotated, Any, Literal, NotRequired
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Response
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic_core import to_json
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
 from prefixscore._engine.paths import Stats
 from prefixscore._errors import or_raise
-from prefixscore._http import guards
+from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
-from prefixscore._http.tasks import ServedScores
-from prefixscore._scorer import Scorer
-from prefixscore.tasks._score.results import CandidateScore
+from prefixscore._http.routes.unknown import unknown_fields
+from prefixscore._http.tasks import ServedScorer, ServedScores
+from prefixscore._http.threads import in_thread
+from prefixscore.tasks._score.results import CandidateScore, TokenScore
 
 # The task checks these values itself, so that its messages are the same everywhere.
 TextOrIds = SkipValidation[str | list[int]]
 _TASK_OPTIONS = {"top_k", "top_logprobs", "normalize", "truncate"}
-_TASK_OPTIONS |= {"chat", "end_turn", "system", "chat_options"}
+_TASK_OPTIONS |= {"chat", "end_turn", "system", "chat_options", "chat_template"}
 
 
 class ScoreBody(BaseModel):
@@ -37,7 +38,9 @@ class ScoreBody(BaseModel):
     prompt: SkipValidation[str | list[int] | list[dict[str, Any]]]
     candidates: Annotated[list[TextOrIds], Field(min_length=1)]
     include_token_logprobs: bool | None = None
+    token_logprobs: bool | None = Field(None, description="The same, by its name in Python.")
     length_normalize: bool | None = None
+    baseline: str | None = None
     top_k: Annotated[int, Field(ge=1)] | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
     normalize: Literal["token", "char"] | None = None
@@ -46,7 +49,12 @@ class ScoreBody(BaseModel):
     end_turn: bool | None = None
     system: str | None = None
     chat_options: dict[str, Any] | None = None
+    chat_template: str | None = Field(None, description="It needs --allow-chat-templates.")
     tools: list[dict[str, Any]] | None = None
+
+    @property
+    def lists_tokens(self) -> bool:
+        return bool(self.include_token_logprobs or self.token_logprobs or self.top_logprobs)
 
 
 class Token(TypedDict):
@@ -62,6 +70,7 @@ class Candidate(TypedDict):
     probability: float | None
     is_greedy: bool | None
     length_normalized_log_prob: NotRequired[float | None]
+    baseline_log_prob: NotRequired[float | None]
     tokens: NotRequired[list[Token] | None]
 
 
@@ -76,53 +85,85 @@ class ScoreReply(TypedDict):
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
     router = router_for()
 
-    @router.post("/api/score")
-    async def score(body: ScoreBody) -> ScoreReply:
+    @router.post("/api/score", response_model=ScoreReply)
+    async def score(body: ScoreBody) -> Response:
         """The log-probability of each candidate after the prompt."""
-        served = catalog.find(body.model)
-        count = len(body.candidates)
-        before = sum(map(guards.length_of, (body.prompt, body.system, body.tools)))
-        characters = before * count + sum(map(guards.length_of, body.candidates))
-        guards.check_paths("candidates", count, characters, limits)
+        served, ignored = catalog.find(body.model), unknown_fields(body, ServedScores)
+        if body.chat_template is not None and not catalog.options.allow_chat_templates:
+            cause = "a template is a program, which this server runs only under"
+            raise HTTPException(400, f"chat_template: {cause} --allow-chat-templates")
+        _check_size(body, limits)
 
-        def prepare(scorer: Scorer) -> list[Job]:
-            if not scorer.info.gives_log_probs:
-                cause = f"{served.name} has no output layer, so it cannot give log-probabilities"
-                raise HTTPException(400, f"model: {cause}; use it with /api/evaluate or /v2/rerank")
-            options = body.model_dump(include=_TASK_OPTIONS, exclude_none=True, warnings=False)
-            task = ServedScores(token_logprobs=bool(body.include_token_logprobs), **options)
-            row = {"prompt": body.prompt, "candidates": body.candidates, "tools": body.tools}
-            request = or_raise(*scorer.prepare(task, [row]))
-            return [Job(ServedScores(), request, [request.row.fan])]  # the request has the options
+        def prepare(scorer: ServedScorer) -> list[Job]:
+            served.check_can_score(scorer)
+            if body.chat and not body.chat_template:
+                served.check_can_chat(scorer, "chat")
+            texts: dict[str, Any] = {f"candidate {n}": c for n, c in enumerate(body.candidates)}
+            if not (body.truncate or body.chat):
+                texts |= {"the prompt": body.prompt, "the baseline": body.baseline}
+            sizes.check_longest(texts, scorer)
+            if body.lists_tokens:
+                rivals = body.top_logprobs or 0
+                sizes.check_reply("candidates", body.candidates, rivals, scorer.tokenizer, limits)
+            task = ServedScores(
+                token_logprobs=body.lists_tokens,
+                baseline=None if body.baseline is None else "{baseline}",
+                **body.model_dump(include=_TASK_OPTIONS, exclude_none=True, warnings=False),
+            )
+            request = or_raise(*scorer.prepare(task, [dict(body)]))
+            return [Job(ServedScores(), request, request.fans)]  # the request has the options
 
         [scores], usage = await served.answer(prepare)
-        return {
-            "model": served.name,
-            "candidates": [_candidate(score, body) for score in scores],
-            "best": scores.best,
-            "warnings": [*scores.warnings, *_unknown_fields(body)],
-            "usage": usage,
-        }
+
+        def reply() -> Response:
+            found: ScoreReply = {
+                "model": served.name,
+                "candidates": [_candidate(score, body) for score in scores],
+                "best": scores.best,
+                "warnings": [*scores.warnings, *ignored],
+                "usage": usage,
+            }
+            return Response(to_json(found), media_type="application/json")
+
+        return await in_thread(reply) if body.lists_tokens else reply()
 
     return router
 
 
-def _unknown_fields(body: ScoreBody) -> list[str]:
-    return [
-        f"unknown field: {name!r:.60} was ignored" for name in list(body.model_extra or ())[:16]
-    ]
+def _check_size(body: ScoreBody, limits: Limits) -> None:
+    sizes.check_count("candidates", len(body.candidates), limits)
+    prompts = {"prompt": body.prompt, "baseline": body.baseline}
+    around = body.system, body.tools, body.chat_options, body.chat_template
+    shared = sum(map(sizes.length_of, around)) * len(body.candidates)
+    shared += sum(map(sizes.length_of, body.candidates))
+    characters = 0
+    for field, prompt in prompts.items():
+        if body.chat:
+            sizes.check_messages(field, prompt, limits)
+        if prompt is not None:
+            characters += sizes.length_of(prompt) * len(body.candidates) + shared
+    sizes.check_characters("candidates", characters, limits)
 
 
-def _candidate(score: CandidateScore, body: ScoreBody) -> Any:
-    fields = asdict(score)
-    if not score.num_tokens:  # LocalAI's clients expect numbers here
-        fields.update(log_prob=0.0, length_normalized_log_prob=0.0)
-    if not body.length_normalize:
-        del fields["length_normalized_log_prob"]
-    del fields["baseline_log_prob"]
-    for token in fields["tokens"] or ():
-        for rival in token["top_logprobs"] or [token]:
-            del rival["top_logprobs"]
-    if not (body.include_token_logprobs or body.top_logprobs):
-        del fields["tokens"]
-    return fields
+def _candidate(score: CandidateScore, body: ScoreBody) -> Candidate:
+    is_empty = not score.num_tokens  # LocalAI's clients expect numbers for it
+    found: Candidate = {
+        "log_prob": 0.0 if is_empty else score.log_prob,
+        "num_tokens": score.num_tokens,
+        "probability": score.probability,
+        "is_greedy": score.is_greedy,
+    }
+    if body.length_normalize:
+        found["length_normalized_log_prob"] = 0.0 if is_empty else score.length_normalized_log_prob
+    if body.baseline is not None:
+        found["baseline_log_prob"] = score.baseline_log_prob
+    if body.lists_tokens:
+        found["tokens"] = None if score.tokens is None else list(map(_token, score.tokens))
+    return found
+
+
+def _token(score: TokenScore) -> Any:
+    found = {"token": score.token, "token_id": score.token_id, "log_prob": score.log_prob}
+    if score.top_logprobs:
+        found["top_logprobs"] = list(map(_token, score.top_logprobs))
+    return found

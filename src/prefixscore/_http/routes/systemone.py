@@ -10,7 +10,9 @@ from prefixscore._errors import RowError
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
-from prefixscore._http.routes.decisions import Content, decide
+from prefixscore._http.routes.decisions import Content, confidence, counting_options, decide
+from prefixscore._http.routes.unknown import unknown_fields
+from prefixscore.tasks import DecideTask
 from prefixscore.tasks._decide.questions import Answer
 
 # For each of the SDK's types: ours, our name for its criteria, and what to ask if it asks nothing.
@@ -32,7 +34,9 @@ class NamedQuestion(BaseModel):
 
 
 class SystemOneBody(BaseModel):
-    model_config = ConfigDict(strict=True, json_schema_extra={"examples": [_EXAMPLE]})
+    model_config = ConfigDict(
+        strict=True, extra="allow", json_schema_extra={"examples": [_EXAMPLE]}
+    )
 
     model: str | None = None
     state: Content
@@ -50,18 +54,19 @@ class SystemOneReply(TypedDict):
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
     router = router_for()
 
-    @router.post("/v1/systemone")
+    @router.post("/v1/systemone", dependencies=[counting_options(limits)])
     async def system_one(body: SystemOneBody) -> SystemOneReply:
         """The decisions of /api/evaluate, for the typesafe-sdk package."""
-        served = catalog.find(body.model)
+        served, ignored = catalog.find(body.model), unknown_fields(body, DecideTask)
         questions = [_our_question(name, asked) for name, asked in body.questions.items()]
-        [answers], tokens, [warnings] = await decide(served, {"": (body.state, questions)}, limits)
+        decided = await decide(served, {"": (body.state, questions)}, limits)
+        [made] = decided.decisions
         reply: SystemOneReply = {
             "model": served.name,
-            "answers": {a["id"]: _their_answer(a, body.questions[a["id"]]) for a in answers},
-            "usage": {"input_tokens": tokens.computed_tokens, "output_tokens": 0},
+            "answers": {a["id"]: _their_answer(a, body.questions[a["id"]]) for a in made.answers},
+            "usage": {"input_tokens": decided.input_tokens, "output_tokens": 0},
         }
-        if warnings:
+        if warnings := made.warnings + ignored:
             reply["warnings"] = warnings
         return reply
 
@@ -84,7 +89,8 @@ def _their_answer(answer: Answer, asked: NamedQuestion) -> dict[str, Any]:
     if asked.type == "noul":
         return {"type": "noul", "noul": answer["probability"]}
     distribution = answer["distribution"]
-    common = {"confidence": max(distribution.values()), "probabilities": distribution}
+    sureness = confidence(asked.type, list(distribution.values()))
+    common = {"confidence": sureness, "probabilities": distribution}
     if asked.type == "choice":
         return {"type": "choice", "choice": answer["value"], **common}
     legend = dict(zip(distribution, asked.criteria or (), strict=True))

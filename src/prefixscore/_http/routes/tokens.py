@@ -1,6 +1,5 @@
 """The tokenizer's routes, in the shape that lm-eval's remote tokenizer reads."""
 
-import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import Limits
+from prefixscore._http.threads import in_thread
 
 _LONGEST_TEXT = 1 << 21  # characters; tokenising takes hundreds of bytes for each
 
@@ -25,7 +25,9 @@ class DetokenizeBody(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     model: str | None = None
-    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+    tokens: Annotated[
+        list[Annotated[int, Field(ge=0)]], Field(max_length=_LONGEST_TEXT, fail_fast=True)
+    ]
 
 
 def routes(catalog: Catalog, limits: Limits) -> APIRouter:
@@ -35,7 +37,7 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
     async def tokenize(body: TokenizeBody) -> dict[str, Any]:
         """A text's token ids. The special tokens that it adds are the opening ones."""
         tokenizer = await catalog.find(body.model).tokenizer()
-        [tokens] = await asyncio.to_thread(tokenizer.encode, [body.prompt])
+        [tokens] = await in_thread(tokenizer.encode, [body.prompt])
         tokens = tokenizer.with_bos(tokens) if body.add_special_tokens else tokens
         return {"tokens": tokens.tolist(), "count": len(tokens)}
 
@@ -45,7 +47,7 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
         hf = (await catalog.find(body.model).tokenizer()).hf
         if (highest := max(body.tokens, default=0)) >= len(hf):
             raise HTTPException(400, f"tokens: {highest} is outside the vocabulary of {len(hf)}")
-        text = await asyncio.to_thread(hf.decode, body.tokens, clean_up_tokenization_spaces=False)
+        text = await in_thread(lambda: hf.decode(body.tokens, clean_up_tokenization_spaces=False))
         return {"prompt": text}
 
     @router.get("/tokenizer_info")

@@ -1,0 +1,101 @@
+"""Refuses a call that asks for too much, at a cost that does not grow with what it asks."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from fastapi import HTTPException
+from pydantic_core import to_json
+
+from prefixscore._http.options import Limits
+from prefixscore._http.tasks import ServedScorer
+from prefixscore._text.messages import holds_messages
+from prefixscore._text.tokenizer import Tokenizer
+
+_WRITTEN_ROLE = re.compile(r"""["'](?:role|from)["']\s*:""")
+_CHARACTERS_AT_ONCE = 1 << 16
+_MOST_TOKENS_A_CHARACTER = 4
+_TOKENS_ADDED_BY_A_CUT = 4
+
+
+def length_of(value: object) -> int:
+    """The characters of a text or of objects such as messages, or the number of token ids."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        return len(to_json(value))
+    return len(value) if isinstance(value, str | list) else 0
+
+
+def check_count(field: str, count: int, limits: Limits) -> None:
+    if count > limits.max_candidates:
+        raise HTTPException(
+            400,
+            f"{field}: {count} candidates, but the limit is {limits.max_candidates} "
+            "(--max-candidates)",
+        )
+
+
+def check_characters(field: str, characters: int, limits: Limits) -> None:
+    """Each path holds the whole prompt, so a small body can stand for a great deal of text."""
+    if characters > limits.max_path_chars:
+        raise HTTPException(
+            413,
+            f"{field}: with what precedes each, they come to {characters} characters, but the "
+            f"limit is {limits.max_path_chars} (--max-path-chars)",
+        )
+
+
+def check_messages(field: str, chat: object, limits: Limits) -> None:
+    """A chat template may take more than linear time, and no render can be interrupted."""
+    if isinstance(chat, str):
+        chat = _WRITTEN_ROLE.findall(chat) if holds_messages(chat) else []
+    if isinstance(chat, list) and len(chat) > limits.max_messages:
+        raise HTTPException(
+            400,
+            f"{field}: {len(chat)} messages, but the limit is {limits.max_messages} "
+            "(--max-messages)",
+        )
+
+
+def check_reply(
+    field: str, texts: Sequence[Any], rivals: int, tokenizer: Tokenizer, limits: Limits
+) -> None:
+    """The reply is to list every token of these texts or ids, each with its rivals."""
+    most = limits.max_reply_logprobs // (1 + rivals)
+    if _has_more_tokens(texts, most, tokenizer):
+        raise HTTPException(
+            413,
+            f"{field}: more than {most} tokens with {rivals} rivals each, but a reply may list "
+            f"{limits.max_reply_logprobs} log-probabilities (--max-reply-logprobs)",
+        )
+
+
+def check_longest(texts: Mapping[str, Any], scorer: ServedScorer) -> None:
+    """Find by its name a text that cannot fit, before a great many others are tokenised."""
+    lengths, context = {name: length_of(text) for name, text in texts.items()}, scorer.context
+    if not context or sum(lengths.values()) <= _CHARACTERS_AT_ONCE:
+        return
+    longest = max(lengths, key=lengths.__getitem__)
+    if _has_more_tokens([texts[longest]], context, scorer.tokenizer):
+        raise HTTPException(
+            400,
+            f"too long: {longest} has more than {context} tokens, "
+            f"and the model's context is {context}",
+        )
+
+
+def _has_more_tokens(texts: Sequence[Any], most: int, tokenizer: Tokenizer) -> bool:
+    if sum(map(length_of, texts)) * _MOST_TOKENS_A_CHARACTER <= most:
+        return False
+    return any(total > most for total in accumulate(_token_counts(texts, tokenizer)))
+
+
+def _token_counts(texts: Iterable[Any], tokenizer: Tokenizer) -> Iterator[int]:
+    for text in texts:
+        if not isinstance(text, str):
+            yield length_of(text)
+            continue
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            [tokens] = tokenizer.encode([text[start : start + _CHARACTERS_AT_ONCE]])
+            yield len(tokens) - _TOKENS_ADDED_BY_A_CUT * bool(start)

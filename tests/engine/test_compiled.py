@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
-from benchmarks.architectures import TRACING_ONLY
+from benchmarks.architectures import COMPILED, TRACING_ONLY, outcome_of
 from prefixscore import Scorer
 from prefixscore._engine import compiled, products
 from prefixscore._engine.memory import Budget
@@ -118,6 +118,10 @@ def test_other_families_need_no_code_of_their_own(family):
     engine = traced_engine(tiny_module(kind, **options), budget=50)
     assert_as_eager(engine, tiny_module(kind, **options), branching_paths())
     assert not engine.shared.compiled.misses
+
+
+def test_layers_that_hand_their_keys_to_each_other_compile():
+    assert outcome_of("gemma4_text", traced=True) == (COMPILED, "")
 
 
 @pytest.mark.skipif(not products.is_fast(torch.float32), reason="needs an x86 CPU")

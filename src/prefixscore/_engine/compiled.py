@@ -5,14 +5,13 @@ The token count is symbolic. Attention stays outside the graphs, as one opaque o
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 # Inductor tunes its kernels to the size that it first sees. No model has a width that is one of
 # these primes, so a dimension of that size counts tokens.
@@ -55,14 +54,22 @@ class CompiledLayers:
             return output
         varying = [(rows, 0)] + [
             (value, axis)
-            for value in tree_leaves((args, kwargs))
-            if isinstance(value, Tensor)
+            for value in _tensors_in((args, kwargs))
             for axis, size in enumerate(value.shape)
             if size == self._warm_up_tokens
         ]
         for tensor, axis in varying:
             torch._dynamo.maybe_mark_dynamic(tensor, axis)  # noqa: SLF001
         return self._compile_and_run(forward, args, kwargs)[0]
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    """Layers may share keys through a mapping of their own class, which torch's trees skip."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(part)
 
 
 def _compiling(function: Callable[..., Any]) -> Callable[..., Any]:

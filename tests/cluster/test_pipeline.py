@@ -20,7 +20,6 @@ from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import assert_complete, log_probs, save_rows, some_rows
-from tests.support import near
 
 
 def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(
@@ -62,7 +61,9 @@ def bucket(monkeypatch):
     server.stop()
 
 
-def test_s3_in_and_out_with_two_actors(shared_ray, bucket, cli, tiny_model, scorer):
+def test_s3_in_and_out_with_two_actors_that_agree_on_a_dtype(
+    shared_ray, bucket, cli, tiny_model, scorer
+):
     store, rows = parse_location(bucket), some_rows(40)
     pq.write_table(rows.slice(0, 30), "data/in/a.parquet", filesystem=store.fs)
     with store.fs.open_output_stream("data/in/b.jsonl") as file:
@@ -70,14 +71,14 @@ def test_s3_in_and_out_with_two_actors(shared_ray, bucket, cli, tiny_model, scor
     assert len(find_files(parse_location(f"{bucket}/i*/*.parquet"), None)) == 1
     command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model]
 
-    run = cli(*command, "--rows-per-part", 7, "--actors", 2)
-    assert run.status == 0 and "secret" not in run.out + run.err
+    run = cli(*command, "--rows-per-part", 7, "--actors", 2, "--dtype", "half")
+    assert run.status == 0 and "secret" not in run.out + run.err and " float16\n" in run.out
     table = pq.read_table("data/out", filesystem=store.fs)
     assert (
         table["source_file"].to_pylist()
         == ["s3://data/in/a.parquet"] * 30 + ["s3://data/in/b.jsonl"] * 10
     )
-    assert log_probs(table) == near(log_probs(scorer(rows)))
+    assert log_probs(table) == pytest.approx(log_probs(scorer(rows)), abs=0.05)
 
     store.fs.delete_file("data/out/part-00004.parquet")
     assert "33 of these in an earlier run" in cli(*command, "--no-ray").out

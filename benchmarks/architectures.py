@@ -23,14 +23,14 @@ import transformers
 
 from benchmarks import tiny
 from prefixscore import RowError, Scorer, UsageError
-from prefixscore._engine.precision import float32_tolerance
+from prefixscore._engine.hf.precision import float32_tolerance
 from prefixscore._errors import first_line
 from prefixscore.tasks import ScoreTask
 
 WRONG, CRASHES, REFUSED, NOT_BUILT = "wrong", "crashes", "refused", "not built"
 FOREST, COMPILED = "forest", "forest, compiled"
 TRACING_ONLY = mock.patch(
-    "prefixscore._engine.compiled._compiling",
+    "prefixscore._engine.hf.compiled._compiling",
     partial(torch.compile, fullgraph=True, dynamic=False, backend="eager"),
 )
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from prefixscore import Scorer
-from prefixscore._engine.forest import Forest, scoring_forest
+from prefixscore._engine.trie.forest import Forest, scoring_forest
 from prefixscore.tasks import ScoreTask
 
 

@@ -27,7 +27,7 @@ from benchmarks.contenders import KVFork, forget
 from benchmarks.efficiency import forest_of, matrix_rate, necessary_flops
 from prefixscore import Scorer
 from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
-from prefixscore._engine.memory import free_bytes
+from prefixscore._engine.device.memory import free_bytes
 from prefixscore._model import quiet_libraries
 
 

@@ -14,7 +14,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from benchmarks import workloads
 from benchmarks.contenders import with_lm_eval
 from benchmarks.load import server
-from prefixscore._engine.precision import float32_tolerance
+from prefixscore._engine.hf.precision import float32_tolerance
 
 
 def rate(model, table) -> tuple[float, np.ndarray]:

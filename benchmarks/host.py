@@ -28,7 +28,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.contenders import forget
 from prefixscore import Scorer
-from prefixscore._engine.fused import FusedKernel
+from prefixscore._engine.kernels.fused import FusedKernel
 from prefixscore._model import quiet_libraries
 
 ROOT = Path(__file__).parent.parent

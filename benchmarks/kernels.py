@@ -24,10 +24,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import workloads
-from prefixscore._engine.attention import Pass
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.compiled import CompiledLayers
-from prefixscore._engine.device import upload
+from prefixscore._engine.device.transfers import upload
+from prefixscore._engine.hf.attention import Pass
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.hf.compiled import CompiledLayers
 from prefixscore._model import quiet_libraries
 
 PRODUCTS = ("mm", "addmm", "linear", "attend")

@@ -25,9 +25,9 @@ import prefixscore
 from benchmarks import workloads
 from benchmarks.efficiency import forest_of
 from benchmarks.scale import run_job
-from prefixscore._batch.output import MANIFEST, OutputFolder
-from prefixscore._batch.summary import store_summary
-from prefixscore._batch.totals import Totals
+from prefixscore._batch.store.output import MANIFEST, OutputFolder
+from prefixscore._batch.store.summary import store_summary
+from prefixscore._batch.store.totals import Totals
 from prefixscore._cluster.startup import connected
 from prefixscore._inputs import locations
 from prefixscore._model import quiet_libraries

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.contenders import forget
 from benchmarks.workloads import WORDS
 from prefixscore import Scorer
-from prefixscore._engine.precision import float32_tolerance
+from prefixscore._engine.hf.precision import float32_tolerance
 from prefixscore.tasks import PairsTask, PerplexityTask, RerankTask
 
 DRAW = random.Random(0)

@@ -3,7 +3,7 @@
 The public API is what `__all__` lists here and in `tasks`, `samples`, `harness` and `serve`.
 """
 
-from prefixscore._batch.summary import Summary
+from prefixscore._batch.store.summary import Summary
 from prefixscore._errors import RowError, RunError, UsageError
 from prefixscore._run import run
 from prefixscore._scorer import ModelInfo, Scorer

@@ -12,14 +12,14 @@ from typing import Any
 from prefixscore._batch.executor import Executor, InProcess, Workers
 from prefixscore._batch.job import run_job
 from prefixscore._batch.options import JobOptions
-from prefixscore._batch.preview import preview
 from prefixscore._batch.progress import per_second, progress_display
-from prefixscore._batch.summary import Summary, aligned, summary_of
-from prefixscore._batch.totals import Totals
+from prefixscore._batch.store.summary import Summary, aligned, summary_of
+from prefixscore._batch.store.totals import Totals
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import Model, ModelOptions
+from prefixscore._preview import preview
 from prefixscore._table.task import Task
 from prefixscore.tasks._decide.questions_file import read_questions
 from prefixscore.tasks._score.candidates_file import read_candidates

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import pyarrow as pa
 
-from prefixscore._engine.paths import Compile, Method, Stats
+from prefixscore._engine.trie.fans import Compile, Method, Stats
 from prefixscore._errors import RowError, or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing

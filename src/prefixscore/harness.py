@@ -19,7 +19,7 @@ from lm_eval.models.utils import resolve_max_length
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
-from prefixscore._engine.paths import BranchScores, Fan
+from prefixscore._engine.trie.fans import BranchScores, Fan
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import Model
 from prefixscore._model.source import locate, on_hub

@@ -8,9 +8,9 @@ import pytest
 
 import prefixscore
 from prefixscore import UsageError
-from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import OutputFolder
-from prefixscore._batch.summary import read_summary
+from prefixscore._batch.store.manifest import Manifest
+from prefixscore._batch.store.output import OutputFolder
+from prefixscore._batch.store.summary import read_summary
 from prefixscore._inputs.locations import parse_location
 from tests.batch.jobs import assert_complete, save_rows, written
 from tests.support import CASES

@@ -17,7 +17,7 @@ import pytest
 
 import prefixscore
 from prefixscore._batch import executor, grouping
-from prefixscore._batch.output import OutputFolder
+from prefixscore._batch.store.output import OutputFolder
 from prefixscore._inputs import fingerprints
 from prefixscore._inputs.formats.json_rows import JsonShard
 from prefixscore._inputs.locations import Location

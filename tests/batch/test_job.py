@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefixscore._batch.output import OutputFolder
+from prefixscore._batch.store.output import OutputFolder
 from prefixscore._inputs.locations import parse_location
 from tests.batch.jobs import assert_complete, save_rows, some_rows, written
 from tests.support import save_model, tiny_module

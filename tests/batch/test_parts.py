@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefixscore._batch import parts
-from prefixscore._batch.output import OutputFolder
+from prefixscore._batch.store.output import OutputFolder
 from prefixscore._engine.engine import Engine
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs

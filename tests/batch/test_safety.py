@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefixscore import RowError, Scorer
-from prefixscore._batch.output import OutputFolder
+from prefixscore._batch.store.output import OutputFolder
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks import InstructionSamplesTask, LossTask
 from tests.batch.jobs import log_probs, save_rows, some_rows, written

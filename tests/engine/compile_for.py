@@ -14,11 +14,11 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from prefixscore._engine import fused, triton_programs
-from prefixscore._engine.attention import LayerRule
-from prefixscore._engine.forest import scoring_forest
-from prefixscore._engine.head import LinearHead
-from prefixscore._engine.paths import Fan
+from prefixscore._engine.hf.attention import LayerRule
+from prefixscore._engine.kernels import fused, triton_programs
+from prefixscore._engine.kernels.head import LinearHead
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.forest import scoring_forest
 
 
 def main(capability, shared_memory, *widths):

@@ -5,10 +5,10 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from prefixscore._engine.backbone import Backbone
 from prefixscore._engine.engine import Engine
-from prefixscore._engine.paths import Contest, Fan, Stats
-from prefixscore._engine.ragged import Ragged
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.trie.fans import Contest, Fan, Stats
+from prefixscore._engine.trie.ragged import Ragged
 from tests.support import tiny_module
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.architectures import outcome_of
-from prefixscore._engine import tiled
+from prefixscore._engine.kernels import tiled
 from prefixscore._errors import UsageError
 from tests.engine.strategies import branching_paths, make_engine, path, score_paths
 from tests.support import ROOT, eager_log_probs, near, tiny_module

@@ -13,9 +13,10 @@ from torch._dynamo.utils import counters
 
 from benchmarks.architectures import COMPILED, TRACING_ONLY, outcome_of
 from prefixscore import Scorer
-from prefixscore._engine import compiled, products
-from prefixscore._engine.memory import Budget
-from prefixscore._engine.prepack import prepack
+from prefixscore._engine.cpu.prepack import prepack
+from prefixscore._engine.device.memory import Budget
+from prefixscore._engine.hf import compiled
+from prefixscore._engine.kernels import products
 from tests.batch.jobs import assert_complete, save_rows
 from tests.engine.strategies import (
     branching_paths,

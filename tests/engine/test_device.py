@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefixscore._engine import run
-from prefixscore._engine.head import LinearHead
+from prefixscore._engine.kernels.head import LinearHead
 from tests.engine.strategies import branching_paths, make_engine, path, score_paths, search_rows
 from tests.support import eager_log_probs, near, tiny_module
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixscore._engine import forest as forest_module
-from prefixscore._engine.cache import PrefixCache
-from prefixscore._engine.memory import Budget
+from prefixscore._engine.device.memory import Budget
+from prefixscore._engine.packed.cache import PrefixCache
+from prefixscore._engine.trie import forest as forest_module
 from tests.engine.strategies import (
     branching_paths,
     fans_of,

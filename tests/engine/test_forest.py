@@ -1,8 +1,8 @@
 import numpy as np
 from hypothesis import given, settings
 
-from prefixscore._engine.forest import scoring_forest, state_forest
-from prefixscore._engine.paths import joint_cost
+from prefixscore._engine.trie.fans import joint_cost
+from prefixscore._engine.trie.forest import scoring_forest, state_forest
 from tests.engine.strategies import fans_of, forests
 
 

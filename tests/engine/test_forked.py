@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefixscore._engine import forked
-from prefixscore._engine.forks import Costs
-from prefixscore._engine.memory import Budget
-from prefixscore._engine.states import StateCache
+from prefixscore._engine.device.memory import Budget
+from prefixscore._engine.unpacked import forked
+from prefixscore._engine.unpacked.plan import Costs
+from prefixscore._engine.unpacked.states import StateCache
 from tests.engine.strategies import (
     branching_paths,
     fans_of,

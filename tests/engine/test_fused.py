@@ -5,12 +5,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from prefixscore._engine import fused, ladder
-from prefixscore._engine.attention import LayerRule
-from prefixscore._engine.forest import scoring_forest
-from prefixscore._engine.fused import FusedKernel
-from prefixscore._engine.head import LinearHead
-from prefixscore._engine.tiled import TiledKernel
+from prefixscore._engine.choose import ladder
+from prefixscore._engine.hf.attention import LayerRule
+from prefixscore._engine.kernels import fused
+from prefixscore._engine.kernels.fused import FusedKernel
+from prefixscore._engine.kernels.head import LinearHead
+from prefixscore._engine.kernels.tiled import TiledKernel
+from prefixscore._engine.trie.forest import scoring_forest
 from tests.engine.strategies import (
     branching_paths,
     fans_of,

@@ -10,8 +10,8 @@ import torch
 from prefixscore import Scorer, run
 from prefixscore._batch import parts
 from prefixscore._engine import engine as engine_module
-from prefixscore._engine.forest import scoring_forest
-from prefixscore._engine.precision import half_tolerance
+from prefixscore._engine.hf.precision import half_tolerance
+from prefixscore._engine.trie.forest import scoring_forest
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import (
     branching_paths,

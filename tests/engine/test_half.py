@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from prefixscore import Scorer
-from prefixscore._batch.output import OutputFolder
-from prefixscore._engine import precision
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.widening import InFloat32
+from prefixscore._batch.store.output import OutputFolder
+from prefixscore._engine.device.widening import InFloat32
+from prefixscore._engine.hf import precision
+from prefixscore._engine.hf.backbone import Backbone
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import (
     branching_paths,
@@ -78,7 +78,9 @@ def test_a_model_that_overflows_on_a_rare_token_keeps_float16_and_gives_right_sc
 @pytest.mark.parametrize("rung", ["forest", "forked", "padded batches"])
 def test_overflowing_rows_are_computed_again_on_every_rung(rung, monkeypatch):
     if rung == "forked":
-        monkeypatch.setattr("prefixscore._engine.ladder.reason_not_to_pack", lambda _: "a test")
+        monkeypatch.setattr(
+            "prefixscore._engine.choose.ladder.reason_not_to_pack", lambda _: "a test"
+        )
     exact, share = overflowing_on(RARE), rung != "padded batches"
     engine = make_engine(overflowing_on(RARE).half(), share=share, cache_bytes=1 << 20)
     assert engine.method.reason.startswith(rung)

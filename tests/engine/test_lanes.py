@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.lanes import Lanes, open_lanes
-from prefixscore._engine.memory import Budget
+from prefixscore._engine.cpu.lanes import Lanes, open_lanes
+from prefixscore._engine.device.memory import Budget
+from prefixscore._engine.hf.backbone import Backbone
 from tests.engine.strategies import branching_paths, make_engine, path, score_paths
 from tests.support import eager_log_probs, near, tiny_module
 

@@ -6,14 +6,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefixscore import UsageError
-from prefixscore._engine import fused, memory
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.cache import PrefixCache
-from prefixscore._engine.forest import scoring_forest
-from prefixscore._engine.memory import Budget, bytes_per_token, free_bytes, plan_memory
-from prefixscore._engine.packed import PackedMode, PackedRun
-from prefixscore._engine.paths import Stats
-from prefixscore._engine.tiled import TiledKernel
+from prefixscore._engine.device import memory
+from prefixscore._engine.device.memory import Budget, bytes_per_token, free_bytes, plan_memory
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.kernels import fused
+from prefixscore._engine.kernels.tiled import TiledKernel
+from prefixscore._engine.packed.cache import PrefixCache
+from prefixscore._engine.packed.mode import PackedMode, PackedRun
+from prefixscore._engine.trie.fans import Stats
+from prefixscore._engine.trie.forest import scoring_forest
 from tests.engine.strategies import (
     branching_paths,
     fans_of,

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from prefixscore import Scorer
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.precision import measure_drift
-from prefixscore._engine.widening import InFloat32
+from prefixscore._engine.device.widening import InFloat32
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.hf.precision import measure_drift
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import make_engine, path, score_paths
 from tests.engine.test_architectures import FAMILIES

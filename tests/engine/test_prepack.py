@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from prefixscore import Scorer
-from prefixscore._engine import products
-from prefixscore._engine.prepack import prepack
-from prefixscore._engine.products import is_fast
+from prefixscore._engine.cpu.prepack import prepack
+from prefixscore._engine.kernels import products
+from prefixscore._engine.kernels.products import is_fast
 from tests.engine.strategies import branching_paths, make_engine, score_paths
 from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module
 
@@ -19,7 +19,7 @@ def bfloat16_products(monkeypatch):
     """With AVX-512 alone, oneDNN emulates the instructions."""
     if not (products._HAS_AVX512 and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         pytest.skip("needs AVX-512")
-    monkeypatch.setattr("prefixscore._engine.prepack.is_fast", lambda dtype: True)
+    monkeypatch.setattr("prefixscore._engine.cpu.prepack.is_fast", lambda dtype: True)
 
 
 @pytest.fixture(params=[False, True], ids=["avx2", "avx512"])

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefixscore import Scorer
-from prefixscore._batch import manifest
+from prefixscore._batch.store import manifest
 from tests.batch.jobs import log_probs, written
 from tests.support import CASES, near
 

@@ -14,7 +14,7 @@ from sklearn.calibration import calibration_curve
 
 from prefixscore._report.labels import Confusions
 from prefixscore._report.observations import Observation, Offer
-from prefixscore._report.sections import table_of
+from prefixscore._report.show.sections import table_of
 from tests.report.conftest import judged
 from tests.support import CASES
 

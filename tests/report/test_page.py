@@ -4,7 +4,7 @@ import re
 import pytest
 
 import prefixscore
-from prefixscore._report.charts import Axis, Intervals
+from prefixscore._report.show.charts import Axis, Intervals
 from prefixscore.tasks import DecideTask
 from tests.report.conftest import HTML
 from tests.support import CASES

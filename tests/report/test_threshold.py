@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from prefixscore._report.confidence import Confidences
+from prefixscore._labels.threshold import Confidences
 from tests.report.conftest import judged
 
 SIMULATIONS = 200

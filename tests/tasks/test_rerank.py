@@ -10,8 +10,8 @@ from sentence_transformers import CrossEncoder
 from sklearn.metrics import ndcg_score
 
 from prefixscore import RowError, Scorer, UsageError
+from prefixscore._labels.ranking import figures_of
 from prefixscore.tasks import RerankTask
-from prefixscore.tasks._rerank.quality import figures_of
 from tests.support import CASES, TEXT, near, save_model, tiny_module, tiny_tokenizer
 from tests.tasks.test_pairs import classifier
 

@@ -19,10 +19,10 @@ import numpy as np
 import pyarrow as pa
 
 from prefixscore._batch.executor import Workers
-from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import OutputFolder, temporary_name
 from prefixscore._batch.sorting import KEY
-from prefixscore._batch.totals import Totals
+from prefixscore._batch.store.manifest import Manifest
+from prefixscore._batch.store.output import OutputFolder, temporary_name
+from prefixscore._batch.store.totals import Totals
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore._inputs.columns import conform

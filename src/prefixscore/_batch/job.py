@@ -9,9 +9,7 @@ from typing import Any
 
 from prefixscore._batch.executor import Executor, Workers
 from prefixscore._batch.grouping import Grouping, grouping_hint
-from prefixscore._batch.manifest import Manifest
 from prefixscore._batch.options import JobOptions
-from prefixscore._batch.output import MANIFEST, SUCCESS, OutputFolder
 from prefixscore._batch.parts import Workload
 from prefixscore._batch.resume import (
     can_resume,
@@ -22,8 +20,10 @@ from prefixscore._batch.resume import (
     take_stock,
 )
 from prefixscore._batch.stages import Plan, read_receipt
-from prefixscore._batch.summary import store_summary
-from prefixscore._batch.totals import Totals
+from prefixscore._batch.store.manifest import Manifest
+from prefixscore._batch.store.output import MANIFEST, SUCCESS, OutputFolder
+from prefixscore._batch.store.summary import store_summary
+from prefixscore._batch.store.totals import Totals
 from prefixscore._errors import RunError
 from prefixscore._inputs.fingerprints import IN_RANGES, fingerprints
 from prefixscore._inputs.locations import parse_location

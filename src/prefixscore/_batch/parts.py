@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from prefixscore._engine.paths import TOKENS_THAT_REPAY_COMPILING
+from prefixscore._engine.trie.fans import TOKENS_THAT_REPAY_COMPILING
 from prefixscore._errors import RowError
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._inputs.spread import Spread, in_threads

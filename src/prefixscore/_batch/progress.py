@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from prefixscore._batch.totals import Totals
+from prefixscore._batch.store.totals import Totals
 
 _SECONDS_BETWEEN_LINES = 10
 

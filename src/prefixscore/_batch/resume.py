@@ -4,11 +4,11 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
-from prefixscore._batch.manifest import Manifest, differences
 from prefixscore._batch.options import JobOptions
-from prefixscore._batch.output import SUCCESS, SUMMARY, OutputFolder
-from prefixscore._batch.totals import Totals, totals_of
-from prefixscore._engine.paths import Method
+from prefixscore._batch.store.manifest import Manifest, differences
+from prefixscore._batch.store.output import SUCCESS, SUMMARY, OutputFolder
+from prefixscore._batch.store.totals import Totals, totals_of
+from prefixscore._engine.trie.fans import Method
 from prefixscore._errors import UsageError
 from prefixscore._inputs.scan import Inputs
 from prefixscore._inputs.spread import Spread

@@ -13,10 +13,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import OutputFolder
-from prefixscore._batch.totals import Totals, totals_of
-from prefixscore._engine.paths import Method
+from prefixscore._batch.store.manifest import Manifest
+from prefixscore._batch.store.output import OutputFolder
+from prefixscore._batch.store.totals import Totals, totals_of
+from prefixscore._engine.trie.fans import Method
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer

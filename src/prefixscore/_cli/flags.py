@@ -11,8 +11,8 @@ import typer
 
 from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.formats.text import read_text
+from prefixscore._labels.gold import parse_labels
 from prefixscore._options import flag
-from prefixscore._table.gold import parse_labels
 from prefixscore._text.escapes import read_typed
 from prefixscore._text.nested import parse_nested
 

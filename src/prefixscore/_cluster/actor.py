@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import OutputFolder
 from prefixscore._batch.stages import PartScorer, part_of
+from prefixscore._batch.store.manifest import Manifest
+from prefixscore._batch.store.output import OutputFolder
 from prefixscore._cluster.worker import settle
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import ModelOptions

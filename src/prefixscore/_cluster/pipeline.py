@@ -14,10 +14,10 @@ import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from prefixscore._batch.options import JobOptions
-from prefixscore._batch.output import MANIFEST
 from prefixscore._batch.parts import PARTS_IN_A_GPU_ACTOR
 from prefixscore._batch.sorting import KEY, Sort
 from prefixscore._batch.stages import PartReader, Plan
+from prefixscore._batch.store.output import MANIFEST
 from prefixscore._cluster.actor import TRIES_PER_PART, DeadlyPartError, Referee, ScorerActor
 from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError, first_line

@@ -19,7 +19,7 @@ from prefixscore._batch.job import JobOptions
 from prefixscore._cluster import serving_proxy
 from prefixscore._cluster.pool import plan_pool
 from prefixscore._cluster.worker import settle
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import RunError, UsageError
 from prefixscore._http.app import build_app
 from prefixscore._http.metrics import Metrics

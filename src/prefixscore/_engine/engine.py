@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.device import download, upload, without_cudnn_attention
-from prefixscore._engine.forest import scoring_forest, state_forest
-from prefixscore._engine.ladder import Ladder
-from prefixscore._engine.packed import PackedMode
-from prefixscore._engine.paths import (
+from prefixscore._engine.choose.ladder import Ladder
+from prefixscore._engine.device.transfers import download, upload, without_cudnn_attention
+from prefixscore._engine.device.widening import InFloat32
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.packed.mode import PackedMode
+from prefixscore._engine.retries import Way, retries
+from prefixscore._engine.run import Sharing
+from prefixscore._engine.search import search
+from prefixscore._engine.trie.fans import (
     TOKENS_THAT_REPAY_COMPILING,
     BranchScores,
     Compile,
@@ -26,12 +29,9 @@ from prefixscore._engine.paths import (
     Stats,
     branch_counts,
 )
-from prefixscore._engine.plain import PaddedBatches
-from prefixscore._engine.ragged import Flags, offsets_of
-from prefixscore._engine.retries import Way, retries
-from prefixscore._engine.run import Sharing
-from prefixscore._engine.search import search
-from prefixscore._engine.widening import InFloat32
+from prefixscore._engine.trie.forest import scoring_forest, state_forest
+from prefixscore._engine.trie.ragged import Flags, offsets_of
+from prefixscore._engine.unpacked.plain import PaddedBatches
 
 _SEARCHES_AT_ONCE = 2  # each holds keys and values while it waits for the device
 

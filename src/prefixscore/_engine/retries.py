@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import torch
 
-from prefixscore._engine.ladder import Rung
-from prefixscore._engine.plain import OneByOne
+from prefixscore._engine.choose.ladder import Rung
 from prefixscore._engine.run import Sharing
+from prefixscore._engine.unpacked.plain import OneByOne
 from prefixscore._errors import first_line
 
 _log = logging.getLogger(__name__)

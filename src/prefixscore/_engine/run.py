@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.attention import Kernel
-from prefixscore._engine.backbone import Backbone
-from prefixscore._engine.device import download, upload
-from prefixscore._engine.forest import Forest
-from prefixscore._engine.memory import Budget
-from prefixscore._engine.paths import BranchScores, Fan
-from prefixscore._engine.ragged import NO_INDICES, Indices, spans
+from prefixscore._engine.device.memory import Budget
+from prefixscore._engine.device.transfers import download, upload
+from prefixscore._engine.hf.attention import Kernel
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.trie.fans import BranchScores, Fan
+from prefixscore._engine.trie.forest import Forest
+from prefixscore._engine.trie.ragged import NO_INDICES, Indices, spans
 
 
 class Sharing(Protocol):

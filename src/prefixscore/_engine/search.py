@@ -6,10 +6,10 @@ from itertools import count
 
 import numpy as np
 
-from prefixscore._engine.forest import scoring_forest
-from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts, stem_order
-from prefixscore._engine.ragged import NO_INDICES, Flags, Indices, offsets_of, spans
 from prefixscore._engine.run import Sharing
+from prefixscore._engine.trie.fans import BranchScores, Contest, Fan, branch_counts, stem_order
+from prefixscore._engine.trie.forest import scoring_forest
+from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices, offsets_of, spans
 
 _ROOM_FOR_BRANCHES = 3  # stems get a third of what a search may hold
 

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from prefixscore._engine.paths import Fan, Stats, joint_cost
+from prefixscore._engine.trie.fans import Fan, Stats, joint_cost
 from prefixscore._http.tasks import ServedScorer
 from prefixscore._table.task import Task
 

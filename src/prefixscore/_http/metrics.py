@@ -1,6 +1,6 @@
 """What the application reports about itself."""
 
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.trie.fans import Stats
 
 
 class Metrics:

@@ -12,7 +12,7 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import RowError, UsageError, first_line
 from prefixscore._http.batcher import Batcher, Job
 from prefixscore._http.metrics import Metrics

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from prefixscore._engine.drift import Drift
-from prefixscore._engine.paths import Fan
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._errors import UsageError
 from prefixscore._model.source import Source
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixscore._engine.context import context_of
 from prefixscore._engine.drift import Drift
-from prefixscore._engine.paths import Fan, Limits, Method, Stats
-from prefixscore._engine.ragged import Tokens
+from prefixscore._engine.hf.context import context_of
+from prefixscore._engine.trie.fans import Fan, Limits, Method, Stats
+from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, first_line
 from prefixscore._model.classifier import Classifier, check_classifier, has_classification_head
 from prefixscore._model.failures import explained
@@ -228,8 +228,8 @@ class Model:
         """
         import torch
 
-        from prefixscore._engine.backbone import Backbone
-        from prefixscore._engine.precision import headroom_fault
+        from prefixscore._engine.hf.backbone import Backbone
+        from prefixscore._engine.hf.precision import headroom_fault
 
         loaded = load()
         if self._asked_dtype != "half" or self._half:
@@ -300,10 +300,10 @@ class Model:
         """An engine over a transformers model that the caller has loaded in `self.dtype`."""
         import torch
 
-        from prefixscore._engine.backbone import Backbone
+        from prefixscore._engine.cpu.prepack import prepack
         from prefixscore._engine.engine import Engine
-        from prefixscore._engine.precision import measure_drift
-        from prefixscore._engine.prepack import prepack
+        from prefixscore._engine.hf.backbone import Backbone
+        from prefixscore._engine.hf.precision import measure_drift
 
         cache_mb = self.options.prefix_cache_mb
         rounded = self.config.dtype not in (self.dtype, torch.bfloat16)

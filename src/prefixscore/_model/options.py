@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from prefixscore._engine.paths import Compile
+from prefixscore._engine.trie.fans import Compile
 from prefixscore._errors import UsageError
 from prefixscore._options import check_options, option
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.quantizers import AutoHfQuantizer
 
-from prefixscore._engine.backbone import find_body
+from prefixscore._engine.hf.backbone import find_body
 
 # Where a wrapper's checkpoint keeps its language model, in today's layout and the one before.
 _LANGUAGE_MODEL_KEYS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}

@@ -9,18 +9,18 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._batch.summary import summary_document
-from prefixscore._batch.totals import Totals, totals_of
+from prefixscore._batch.store.summary import summary_document
+from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._errors import UsageError
+from prefixscore._labels.gold import GoldFormat
+from prefixscore._labels.gold_task import GOLD_OPTIONS
+from prefixscore._labels.threshold import Confidences
 from prefixscore._options import check_options, option
-from prefixscore._report.confidence import Confidences
 from prefixscore._report.distribution import Distribution
 from prefixscore._report.finished import FinishedJob
 from prefixscore._report.labels import Confusions
 from prefixscore._report.observations import Observation, cell_text, described, observe, value_name
 from prefixscore._report.scratch import scratch_file
-from prefixscore._table.gold import GoldFormat
-from prefixscore._table.gold_task import GOLD_OPTIONS
 from prefixscore._table.rows import read_rows
 
 FORMAT_VERSION = 2

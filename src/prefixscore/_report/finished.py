@@ -12,15 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefixscore import tasks
-from prefixscore._batch.manifest import Manifest
-from prefixscore._batch.output import SUCCESS, OutputFolder
-from prefixscore._batch.summary import read_summary
-from prefixscore._batch.totals import Totals, totals_of
+from prefixscore._batch.store.manifest import Manifest
+from prefixscore._batch.store.output import SUCCESS, OutputFolder
+from prefixscore._batch.store.summary import read_summary
+from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
+from prefixscore._labels.gold_task import GOLD_OPTIONS, GoldTask
 from prefixscore._options import flag
 from prefixscore._table.column_names import find_column
-from prefixscore._table.gold_task import GOLD_OPTIONS, GoldTask
 from prefixscore._table.task import Task
 from prefixscore._text.escapes import expand_escapes
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prefixscore._errors import UsageError
-from prefixscore._report.comparison import GoldConflict, check_comparable, compare
-from prefixscore._report.comparison_sections import comparison_sections
+from prefixscore._report.compare.comparison import GoldConflict, check_comparable, compare
+from prefixscore._report.compare.lending import with_gold_of
 from prefixscore._report.figures import FORMAT_VERSION, Figures, ReportOptions, figures_of
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.job_sections import job_sections, overview
-from prefixscore._report.lending import with_gold_of
-from prefixscore._report.sections import Section
+from prefixscore._report.show.comparison_sections import comparison_sections
+from prefixscore._report.show.job_sections import job_sections, overview
+from prefixscore._report.show.sections import Section
 
 
 def report(output: str, other: str | None, options: ReportOptions) -> tuple[Figures, list[Section]]:

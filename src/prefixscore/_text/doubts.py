@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefixscore._engine.ragged import Ragged
+from prefixscore._engine.trie.ragged import Ragged
 from prefixscore._text.tokenizer import Tokenizer
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prefixscore._engine.ragged import Ragged, Tokens
+from prefixscore._engine.trie.ragged import Ragged, Tokens
 from prefixscore._text.tokenizer import Tokenizer, check_unicode
 
 

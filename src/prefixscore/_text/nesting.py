@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from prefixscore._engine.paths import BranchScores, Fan
-from prefixscore._engine.ragged import Ragged, offsets_of, spans
+from prefixscore._engine.trie.fans import BranchScores, Fan
+from prefixscore._engine.trie.ragged import Ragged, offsets_of, spans
 
 _LEAST_SHARE = 1e-30  # where rounding leaves the shorter one nothing, its total stays finite
 

@@ -7,8 +7,8 @@ from numbers import Integral
 
 import numpy as np
 
-from prefixscore._engine.paths import Fan, Limits
-from prefixscore._engine.ragged import NO_TOKENS, Indices, Ragged, Tokens, common_prefix
+from prefixscore._engine.trie.fans import Fan, Limits
+from prefixscore._engine.trie.ragged import NO_TOKENS, Indices, Ragged, Tokens, common_prefix
 from prefixscore._errors import RowError, each
 from prefixscore._text.doubts import Doubts
 from prefixscore._text.joins import Fork, Joins

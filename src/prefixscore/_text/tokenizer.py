@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prefixscore._engine.ragged import Tokens, common_prefix
+from prefixscore._engine.trie.ragged import Tokens, common_prefix
 from prefixscore._errors import RowError
 from prefixscore._text.cuts import Cuts, find_cuts
 from prefixscore._text.spelling import Speller

@@ -12,8 +12,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Fan
-from prefixscore._engine.ragged import Ragged, Tokens, common_prefix
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.ragged import Ragged, Tokens, common_prefix
 from prefixscore._errors import NOT_FINITE, RowError, each
 from prefixscore._model import Model
 from prefixscore._table.chat_task import TOOLS, ChatTask

@@ -10,8 +10,8 @@ from unicodedata import normalize
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Fan
-from prefixscore._engine.ragged import Ragged, Tokens
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.ragged import Ragged, Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
 from prefixscore._model import Model
 from prefixscore._options import option

@@ -4,19 +4,19 @@ from typing import Annotated, Any
 import typer
 
 from prefixscore._batch.options import JobOptions
-from prefixscore._batch.output import OutputFolder
-from prefixscore._batch.summary import aligned
+from prefixscore._batch.store.output import OutputFolder
+from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.batch import Input, run_batch
 from prefixscore._cli.commands.decide import QuestionsFile
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
+from prefixscore._labels.calibration import Quality
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.labelling import settle_gold
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
-from prefixscore.tasks._decide.quality import Quality
 from prefixscore.tasks._decide.questions_file import read_questions
 
 _VECTORS = "vectors"
@@ -50,7 +50,7 @@ def fit(
     labelling = settle_gold(inputs.tables(), task)
     run_batch(source, vectors, model, task, job)
 
-    from prefixscore._batch.fitting import fit_head  # imports torch
+    from prefixscore._cli.fitting import fit_head  # imports torch
 
     print()
     description = fit_head(stored, folder, labelling, refit=job.overwrite)

@@ -4,15 +4,15 @@ from typing import Annotated
 
 import typer
 
-from prefixscore._batch.output import MANIFEST, SUCCESS, SUMMARY, OutputFolder
-from prefixscore._batch.summary import as_json
+from prefixscore._batch.store.output import MANIFEST, SUCCESS, SUMMARY, OutputFolder
+from prefixscore._batch.store.summary import as_json
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._report import report as reports
 from prefixscore._report.figures import ReportOptions
-from prefixscore._report.page import as_page
-from prefixscore._report.text import as_text
+from prefixscore._report.show.page import as_page
+from prefixscore._report.show.text import as_text
 
 
 def register(app: typer.Typer) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from prefixscore._batch.summary import aligned
+from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.flags import with_flags
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError

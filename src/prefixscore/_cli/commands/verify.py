@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
-from prefixscore._batch.summary import aligned, method_lines
-from prefixscore._batch.verify import first_rows, verify_model
+from prefixscore._batch.store.summary import aligned, method_lines
 from prefixscore._cli.commands.score import CandidatesFile, completed
 from prefixscore._cli.flags import with_flags
+from prefixscore._cli.verification import first_rows, verify_model
 from prefixscore._errors import RunError
 from prefixscore._inputs.options import InputOptions
 from prefixscore._model import ModelOptions

@@ -10,7 +10,7 @@ from fastapi import APIRouter, HTTPException, Response
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from pydantic_core import to_json
 
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import or_raise
 from prefixscore._http import sizes
 from prefixscore._http.batcher import Job

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Depends, Request
 from pydantic import SkipValidation
 
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import RowError, or_raise
 from prefixscore._http import sizes
 from prefixscore._http.batcher import Job

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 from pydantic_core import to_json
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
-from prefixscore._engine.paths import Stats
+from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import or_raise
 from prefixscore._http import sizes
 from prefixscore._http.batcher import Job

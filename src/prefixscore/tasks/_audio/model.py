@@ -14,9 +14,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_MAPPING, AutoConfig
 
-from prefixscore._engine.device import without_cudnn_attention
-from prefixscore._engine.paths import Limits
-from prefixscore._engine.widening import InFloat32
+from prefixscore._engine.device.transfers import without_cudnn_attention
+from prefixscore._engine.device.widening import InFloat32
+from prefixscore._engine.trie.fans import Limits
 from prefixscore._model import Model
 from prefixscore._model.source import Source
 from prefixscore.tasks._audio.config import read_audio_config

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from prefixscore._engine.paths import Fan, branch_counts
+from prefixscore._engine.trie.fans import Fan, branch_counts
 from prefixscore._errors import NOT_FINITE, RowError
 from prefixscore._model import Model
 from prefixscore._text.nesting import separate_totals

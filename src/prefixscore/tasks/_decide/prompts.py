@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from prefixscore._engine.paths import Fan
-from prefixscore._engine.ragged import Ragged
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.ragged import Ragged
 from prefixscore._errors import RowError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._text import rule

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from prefixscore._errors import RowError, first_line
-from prefixscore._table.gold import FORMATS, KEYS, LABELS, named, readings
+from prefixscore._labels.gold import FORMATS, KEYS, LABELS, named, readings
 from prefixscore._text.nested import parse_nested
 from prefixscore._text.template import is_media
 

@@ -11,14 +11,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._engine.paths import joint_cost
+from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._errors import RowError, UsageError, each
+from prefixscore._labels.calibration import Quality, judge
+from prefixscore._labels.gold import accuracy_metrics
+from prefixscore._labels.gold_task import GoldTask, tally_readings
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import is_absent
 from prefixscore._table.chat_task import TOOLS
-from prefixscore._table.gold import accuracy_metrics
-from prefixscore._table.gold_task import GoldTask, tally_readings
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Prepared, Result, Row
@@ -29,7 +30,6 @@ from prefixscore.tasks._decide.agentjev import built_in_head, check_backbone, hi
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._decide.head_files import HeadFiles, read_head_folder
 from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
-from prefixscore.tasks._decide.quality import Quality, judge
 from prefixscore.tasks._decide.questions import (
     Answer,
     Question,

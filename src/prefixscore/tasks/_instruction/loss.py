@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Fan, joint_cost
-from prefixscore._engine.ragged import Flags, Tokens
+from prefixscore._engine.trie.fans import Fan, joint_cost
+from prefixscore._engine.trie.ragged import Flags, Tokens
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option

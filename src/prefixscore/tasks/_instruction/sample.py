@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixscore._engine.paths import Fan
-from prefixscore._engine.ragged import Indices, Ragged, Tokens
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.ragged import Indices, Ragged, Tokens
 from prefixscore._errors import RowError
 from prefixscore._table.cells import IGNORED
 from prefixscore._text.conversation import Conversation

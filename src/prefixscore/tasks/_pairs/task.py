@@ -10,14 +10,14 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Fan, joint_cost
-from prefixscore._engine.ragged import common_prefix
+from prefixscore._engine.trie.fans import Fan, joint_cost
+from prefixscore._engine.trie.ragged import common_prefix
 from prefixscore._errors import NOT_FINITE, RowError, each, or_raise
+from prefixscore._labels.gold import accuracy_metrics, accuracy_text
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.chat_task import ChatTask
 from prefixscore._table.dialogue import BACKGROUND, INPUT, MEDIA
-from prefixscore._table.gold import accuracy_metrics, accuracy_text
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.rule import EncodedRow, TextRow

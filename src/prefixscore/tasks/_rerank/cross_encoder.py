@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from prefixscore._engine.ragged import NO_TOKENS, Tokens, common_prefix
+from prefixscore._engine.trie.ragged import NO_TOKENS, Tokens, common_prefix
 from prefixscore._errors import RowError, UsageError, first_line
 from prefixscore._model import Model
 from prefixscore._text.tokenizer import Tokenizer, check_unicode

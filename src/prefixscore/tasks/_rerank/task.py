@@ -9,23 +9,23 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Fan, joint_cost
+from prefixscore._engine.trie.fans import Fan, joint_cost
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
-from prefixscore._model import Model
-from prefixscore._options import option
-from prefixscore._table.cells import as_text
-from prefixscore._table.gold_task import GoldTask, tally_readings
-from prefixscore._table.rows import parse_list, read_rows
-from prefixscore._table.task import Result, Row
-from prefixscore._text import rule
-from prefixscore._text.template import Template
-from prefixscore.tasks._rerank.cross_encoder import CrossEncoder, read_cross_encoder, sigmoid
-from prefixscore.tasks._rerank.quality import (
+from prefixscore._labels.gold_task import GoldTask, tally_readings
+from prefixscore._labels.ranking import (
     figures_of,
     grade_readings,
     quality_lines,
     quality_metrics,
 )
+from prefixscore._model import Model
+from prefixscore._options import option
+from prefixscore._table.cells import as_text
+from prefixscore._table.rows import parse_list, read_rows
+from prefixscore._table.task import Result, Row
+from prefixscore._text import rule
+from prefixscore._text.template import Template
+from prefixscore.tasks._rerank.cross_encoder import CrossEncoder, read_cross_encoder, sigmoid
 
 _INSTRUCTION = "Say whether the document answers the query."
 _PROMPT = "Query: {query}\n\nDocument: {document}\n\nDoes the document answer the query, yes or no?"

@@ -8,13 +8,13 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import BranchScores, Contest, Fan, branch_counts
-from prefixscore._engine.ragged import Flags, Indices, Ragged, offsets_of, spans
+from prefixscore._engine.trie.fans import BranchScores, Contest, Fan, branch_counts
+from prefixscore._engine.trie.ragged import Flags, Indices, Ragged, offsets_of, spans
 from prefixscore._errors import NOT_FINITE
+from prefixscore._labels.baseline import Baselines
 from prefixscore._model import Model
 from prefixscore._text.nesting import nested_pairs, separate_totals
 from prefixscore._text.rule import NO_START, EncodedRow
-from prefixscore.tasks._score.baseline import Baselines
 
 Normalize = Literal["token", "char"]
 

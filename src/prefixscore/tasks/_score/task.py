@@ -9,22 +9,22 @@ from typing import Any, Literal, Self
 
 import pyarrow as pa
 
-from prefixscore._engine.paths import joint_cost
-from prefixscore._engine.ragged import Tokens
+from prefixscore._engine.trie.fans import joint_cost
+from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import RowError, UsageError, each, or_raise
+from prefixscore._labels.accuracy import accuracy_lines, judge
+from prefixscore._labels.gold import accuracy_metrics, readings
+from prefixscore._labels.gold_task import GoldTask, tally_readings
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import is_absent
 from prefixscore._table.chat_task import TOOLS
-from prefixscore._table.gold import accuracy_metrics, readings
-from prefixscore._table.gold_task import GoldTask, tally_readings
 from prefixscore._table.rows import parse_list, read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
 from prefixscore._text import rule
 from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
-from prefixscore.tasks._score.accuracy import accuracy_lines, judge
 from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_requests, score_type
 
 

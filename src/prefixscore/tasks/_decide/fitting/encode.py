@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.paths import Fan, joint_cost
+from prefixscore._engine.trie.fans import Fan, joint_cost
 from prefixscore._errors import NOT_FINITE, RowError, each
 from prefixscore._model import Model
 from prefixscore._table.task import Result, Row

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import safetensors.torch
 
+from prefixscore._labels.calibration import Quality, judge
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.examples import Example, read_examples, split_by_state
 from prefixscore.tasks._decide.fitting.train import fit_temperatures, train_head
 from prefixscore.tasks._decide.head_files import head_folder_files
-from prefixscore.tasks._decide.quality import Quality, judge
 from prefixscore.tasks._decide.scope import scope_of
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from prefixscore._errors import RowError, UsageError, each
-from prefixscore._table.gold_task import HOW_TO_SETTLE, tally_readings
+from prefixscore._labels.gold_task import HOW_TO_SETTLE, tally_readings
 from prefixscore._table.rows import readable_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row

@@ -1,0 +1,1 @@
+"""Which way of running is fastest and still right for a model."""

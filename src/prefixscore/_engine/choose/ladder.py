@@ -1,0 +1,168 @@
+"""Choosing how a model runs. The rungs are a forest, forks, padded batches, and path by path."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from prefixscore._engine.choose.probe import Probe
+from prefixscore._engine.choose.rules import is_recurrent, length_limit, reason_not_to_pack
+from prefixscore._engine.cpu.allocator import keep_freed_memory
+from prefixscore._engine.cpu.lanes import Lanes, open_lanes
+from prefixscore._engine.device.memory import Budget, MemoryPlan, bytes_per_token, plan_memory
+from prefixscore._engine.hf.attention import Kernel
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.kernels.fused import FusedKernel
+from prefixscore._engine.kernels.tiled import TiledKernel
+from prefixscore._engine.packed.cache import PrefixCache
+from prefixscore._engine.packed.mode import PackedMode
+from prefixscore._engine.run import Sharing
+from prefixscore._engine.trie.fans import Method, Stats
+from prefixscore._engine.unpacked.forked import ForkedMode, state_size
+from prefixscore._engine.unpacked.plain import OneByOne, PaddedBatches
+from prefixscore._engine.unpacked.plan import Costs
+from prefixscore._engine.unpacked.states import StateCache
+from prefixscore._errors import UsageError
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rung:
+    method: Method
+    shared: Sharing | None
+    plain: OneByOne
+    """For the paths that are not shared."""
+
+
+class Ladder:
+    """`budget` and `cache_bytes` are the user's, or None. Lanes need to copy the modules."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        stats: Stats,
+        budget: int | None,
+        cache_bytes: int | None,
+        *,
+        may_copy: bool,
+    ) -> None:
+        self._backbone, self._stats, self._may_copy = backbone, stats, may_copy
+        self._budget, self._cache_bytes = budget, cache_bytes
+        self._on_cpu = backbone.device.type == "cpu"
+        if self._on_cpu:
+            keep_freed_memory(256 << 20)
+        self._limit = length_limit(backbone)
+        self.longest_shared = self._limit.tokens if self._limit else 1 << 62
+        self._probe = Probe(backbone, min(self.longest_shared, backbone.context or 1 << 62))
+        if self._probe.looks_ahead():
+            name = type(backbone.model).__name__
+            raise UsageError(f"{name} is not a causal language model: it sees later tokens")
+
+    def highest_rung(self) -> Rung:
+        fault, fallback = reason_not_to_pack(self._backbone), None
+        for mode in () if fault else self._ways_to_pack():
+            if not (fault := self._probe.packing_fault(mode)):
+                fallback = None if mode.kernel is FusedKernel else fallback
+                if fallback:
+                    _log.warning("%s%s.", fallback[0].upper(), fallback[1:])
+                reason = "forest, since a test forest matches separate forwards"
+                return self._sharing(self._sized(mode), reason, mode.kernel.name, fallback)
+            if mode.kernel is FusedKernel:
+                fallback = f"the fused kernel cannot be used, so the model runs slower: {fault}"
+            _log.info("The %s kernel fails: %s.", mode.kernel.name, fault)
+        if not (forking_fault := self._probe.forking_fault()):
+            return self._sharing(self._forked(), f"forked, since {fault}")
+        cause = f"{fault}, and {forking_fault}"
+        _log.warning("This model's prefixes cannot be shared, so it runs slower: %s.", cause)
+        return self.plain_rung(cause)
+
+    def plain_rung(self, cause: str) -> Rung:
+        plain = self._plain()
+        rung = "padded batches" if isinstance(plain, PaddedBatches) else "one path at a time"
+        return Rung(Method("plain", f"{rung}, since {cause}"), None, plain)
+
+    def compiled(self, rung: Rung) -> Rung:
+        """The forest with compiled layers or, if that fails, as it was."""
+        assert isinstance(rung.shared, PackedMode)
+        mode, method = replace(rung.shared), rung.method
+        if not (fault := self._probe.compiling_fault(mode)):
+            return Rung(replace(method, compiled=True, eager_reason=None), mode, rung.plain)
+        fallback = f"the layers cannot be compiled, so the model runs slower: {fault}"
+        _log.warning("%s%s.", fallback[0].upper(), fallback[1:])
+        fallback = "; ".join(filter(None, [method.fallback, fallback]))
+        method = replace(method, fallback=fallback, eager_reason="compiling failed")
+        return replace(rung, method=method)
+
+    def _sharing(
+        self, mode: Sharing, reason: str, kernel: str | None = None, fallback: str | None = None
+    ) -> Rung:
+        plain = OneByOne(self._backbone, self._stats)
+        if limit := self._limit:
+            reason += f"; paths over {limit.tokens} tokens run alone ({limit.reason})"
+            plain = self._plain()
+        return Rung(Method("shared", reason, kernel, fallback), mode, plain)
+
+    def _ways_to_pack(self) -> Iterator[PackedMode]:
+        for kernel, lanes in _kernels(self._backbone, self._may_copy):
+            way = PackedMode(self._backbone, kernel, Budget(1), self._stats, lanes=lanes)
+            yield way
+            if self._backbone.last_feed_forward:
+                yield replace(way, skips_unread=False)
+
+    def _sized(self, mode: PackedMode) -> PackedMode:
+        layout = mode.layout()
+        plan = self._plan(bytes_per_token(layout), mode.lanes.count if mode.lanes else 0)
+        return replace(
+            mode,
+            budget=Budget(min(plan.pass_tokens, self.longest_shared)),
+            cache=PrefixCache(plan.cache_bytes, layout) if plan.cache_bytes else None,
+            most_held=plan.held_tokens,
+        )
+
+    def _forked(self) -> ForkedMode:
+        size = state_size(self._backbone)
+        plan = self._plan(max(size.per_token, 1))
+        if self._on_cpu:
+            keep_freed_memory(2 * plan.batch_bytes)
+        return ForkedMode(
+            self._backbone,
+            self._costs(),
+            size,
+            Budget(plan.pass_tokens),
+            self._stats,
+            plan.batch_bytes,
+            StateCache(plan.cache_bytes, size) if plan.cache_bytes else None,
+            plan.held_bytes,
+        )
+
+    def _plain(self) -> OneByOne:
+        if self._budget == 1 or self._probe.padding_fault():
+            return OneByOne(self._backbone, self._stats)
+        budget = Budget(self._plan(1).pass_tokens)
+        return PaddedBatches(
+            self._backbone, self._stats, self._costs(), budget, self.longest_shared
+        )
+
+    def _plan(self, stored_bytes: int, lanes: int = 0) -> MemoryPlan:
+        return plan_memory(
+            self._backbone.device,
+            stored_bytes,
+            self._backbone.activation_bytes,
+            usual_tokens=512 * lanes or (1024 if self._on_cpu else 16384),
+            pass_tokens=self._budget,
+            cache_bytes=self._cache_bytes,
+        )
+
+    def _costs(self) -> Costs:
+        """Measured on a CPU with a Qwen3.5-style hybrid. The GPU's forward is an estimate."""
+        forward = 40 if self._on_cpu else 1024
+        return Costs(forward, 13 if is_recurrent(self._backbone) else 2, 2)
+
+
+def _kernels(backbone: Backbone, may_copy: bool) -> Iterator[tuple[type[Kernel], Lanes | None]]:
+    """What is worth trying, fastest first."""
+    if backbone.device.type == "cuda":
+        yield FusedKernel, None
+    if may_copy and (lanes := open_lanes(backbone)):
+        yield TiledKernel, lanes
+    yield TiledKernel, None

@@ -1,0 +1,196 @@
+"""Ancestor-only attention, plugged into Hugging Face models through their attention interface."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from prefixscore._engine.device.operators import behind, handle_of, opaque
+from prefixscore._engine.trie.forest import Forest
+from prefixscore._engine.trie.ragged import Indices
+
+if TYPE_CHECKING:
+    from prefixscore._engine.kernels.head import LinearHead
+
+IMPLEMENTATION = "prefixscore"
+
+KeyValue = tuple[Tensor, Tensor]
+"""One layer's keys and values, each [tokens, heads, width]."""
+
+Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""A model's own rule for (batch, head, query position, key position), such as a window."""
+
+
+class CannotShareError(Exception):
+    """The model asks for something that forest attention does not do."""
+
+
+@dataclass(frozen=True)
+class LayerRule:
+    """How one layer weighs its keys."""
+
+    predicate: Predicate
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+
+class Kernel(Protocol):
+    """Attention of the nodes `queries` over the nodes `keys`, planned once for all layers."""
+
+    name: ClassVar[str]
+
+    def __init__(
+        self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
+    ) -> None: ...
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+        """All four tensors are [tokens, heads, width]."""
+
+    @staticmethod
+    def check(rule: LayerRule, device: torch.device) -> None:
+        """Raise `CannotShareError` if it would be wrong on longer paths than the probe's."""
+
+    @staticmethod
+    def read(head: "LinearHead", states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+        """The output head that goes with it; see `read_targets`."""
+
+
+class Relay:
+    """Keys and values that one pass hands to the next, which may be only a layer behind it."""
+
+    def __init__(self) -> None:
+        self.layers: list[KeyValue] = []
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def add(self, layer: KeyValue) -> None:
+        with self._changed:
+            if self._closed:
+                raise CancelledError
+            self.layers.append(layer)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def __iter__(self) -> Iterator[KeyValue]:
+        return map(self._wait_for, count())
+
+    def _wait_for(self, index: int) -> KeyValue:
+        with self._changed:
+            self._changed.wait_for(lambda: index < len(self.layers) or self._closed)
+        if index >= len(self.layers):
+            raise CancelledError
+        return self.layers[index]
+
+
+@dataclass
+class Pass:
+    """The state of one forward. Layers are told apart by call order, as some have no index."""
+
+    kernel: Kernel
+    earlier: list[Iterator[KeyValue]]
+    """Sources of the ancestors that precede this pass, each yielding layer after layer."""
+    keep: Tensor
+    """Which of the earlier and new tokens a later pass needs."""
+    store: Callable[[int, KeyValue], None] | None
+    """Takes each layer's new keys and values for the prefix cache."""
+    read_rows: Tensor
+    """Which of the new tokens are read. The last layer's output is of no use for the others."""
+    kept: Relay = field(default_factory=Relay)
+
+    def __post_init__(self) -> None:
+        self.handle = handle_of(self)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
+        layer, new = len(self.kept.layers), (key, value)
+        if self.earlier:
+            keys, values = zip(*map(next, self.earlier), strict=True)
+            key, value = torch.cat([*keys, key]), torch.cat([*values, value])
+        self.kept.add((key.index_select(0, self.keep), value.index_select(0, self.keep)))
+        if self.store:
+            self.store(layer, new)
+        return self.kernel(query, key, value, rule)
+
+
+class _Mask:
+    def __init__(self, predicate: Predicate) -> None:
+        self.predicate, self.handle = predicate, handle_of(self)
+
+    def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
+        """Gemma 4 slices its masks for the layers that reuse keys, but keeps every token."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise CannotShareError("it cuts its attention mask")
+        return self
+
+
+def _hand_on_predicate(*, mask_function: Predicate, **_: Any) -> _Mask:
+    # A mask over packed positions would be wrong, so kernels evaluate the rule on depths.
+    return _Mask(mask_function)
+
+
+def _forest_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    forest_pass: Pass | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cache_position: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if forest_pass is None:
+        raise CannotShareError("its layers do not hand keyword arguments on to attention")
+    if not isinstance(attention_mask, _Mask):
+        raise CannotShareError("it builds its own attention mask")
+    for name, argument in others.items():
+        if isinstance(argument, Tensor):
+            raise CannotShareError(f"its attention takes an extra tensor, {name}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if torch.compiler.is_dynamo_compiling():
+        # Within the graph, laying them out for the kernel costs nothing.
+        tensors = query.contiguous(), key.contiguous(), value.contiguous()
+        handles = forest_pass.handle, attention_mask.handle
+        return _attend_in_a_graph(*tensors, *handles, scale, softcap, s_aux)[None], None
+    rule = LayerRule(attention_mask.predicate, scale, softcap, s_aux)
+    return forest_pass.attend(query, key, value, rule)[None], None
+
+
+def _attend_by_handles(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    forest_pass: Tensor,
+    mask: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    rule = LayerRule(behind(mask).predicate, scale, softcap, sinks)
+    return behind(forest_pass).attend(query, key, value, rule).contiguous()
+
+
+# The pass is declared as changed, which keeps a layer's calls in their order.
+_attend_in_a_graph = opaque(
+    "attend(Tensor query, Tensor key, Tensor value, Tensor(a!) forest_pass, Tensor mask, "
+    "float scale, float? softcap, Tensor? sinks) -> Tensor",
+    _attend_by_handles,
+    lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]),
+)
+AttentionInterface.register(IMPLEMENTATION, _forest_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _hand_on_predicate)

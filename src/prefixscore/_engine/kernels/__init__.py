@@ -1,0 +1,1 @@
+"""Attention over a forest, the output head and matrix products."""

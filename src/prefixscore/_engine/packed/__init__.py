@@ -1,0 +1,1 @@
+"""Sharing by packing a forest into one sequence."""

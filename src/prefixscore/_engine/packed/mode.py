@@ -1,0 +1,179 @@
+"""The forest mode: a forest is packed into one sequence, and runs in passes of a fixed budget."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefixscore._engine.cpu.lanes import Lanes, Step, run_in_turn
+from prefixscore._engine.device.memory import Budget, is_out_of_memory
+from prefixscore._engine.device.transfers import upload
+from prefixscore._engine.hf.attention import Kernel, KeyValue, Pass, Relay
+from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.hf.compiled import CompiledLayers
+from prefixscore._engine.kernels.tiled import TiledKernel
+from prefixscore._engine.packed.cache import Lease, PrefixCache
+from prefixscore._engine.run import Run
+from prefixscore._engine.trie.fans import Fan, Stats
+from prefixscore._engine.trie.forest import Forest, state_forest
+from prefixscore._engine.trie.ragged import NO_INDICES, Indices
+
+_MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
+
+
+@dataclass
+class PackedMode:
+    backbone: Backbone
+    kernel: type[Kernel]
+    budget: Budget
+    """The most tokens in the model at once, over all lanes."""
+    stats: Stats
+    cache: PrefixCache | None = None
+    lanes: Lanes | None = None
+    most_held: int = 0
+    """The most tokens whose keys and values a search may hold."""
+    fewest_in_a_lane: int = 256
+    """With fewer tokens for each, the cores do better on one pass together."""
+    skips_unread: bool = True
+    """Whether nodes that are not read leave out the last layer's MLP."""
+    least_stride: int = 1
+    compiled: CompiledLayers | None = None
+
+    def start(self, forest: Forest) -> "PackedRun":
+        return PackedRun(self, forest)
+
+    def held_for(self, fan: Fan, beside: Iterable[Fan]) -> int:
+        return fan.new_stem(beside)
+
+    def forget(self) -> None:
+        if self.cache:
+            self.cache.clear()
+
+    def for_float32(self) -> "PackedMode":
+        budget = Budget(-(-self.budget.tokens // 2))
+        return PackedMode(
+            self.backbone, TiledKernel, budget, self.stats, skips_unread=self.skips_unread
+        )
+
+    def compile(self) -> CompiledLayers:
+        """Compile the layers for this thread and for the lanes, by running a pass in each."""
+        self.compiled = CompiledLayers()
+        side_by_side = self.lanes.count if self.lanes else 1
+        with self.compiled.warming_up(self.budget.ceiling // side_by_side) as tokens:
+            nodes, zeros = np.arange(tokens), np.zeros(tokens, np.int64)
+            reads, offsets = nodes[::2], np.array([0, len(nodes[::2])])
+            roots = Forest(zeros, zeros, nodes + 1, zeros - 1, reads, offsets, NO_INDICES)
+            run = replace(self, cache=None).start(roots)
+            list(run_in_turn(run.plan(nodes, 1), self.backbone))
+            if self.lanes:
+                list(self.lanes.run(run.plan(nodes, 1)))
+        return self.compiled
+
+    def layout(self) -> list[KeyValue]:
+        """Empty keys and values, shaped as each layer makes them."""
+        alone = replace(
+            self, budget=Budget(2), stats=Stats(), cache=None, lanes=None, compiled=None
+        )
+        run = alone.start(state_forest([Fan.of_path(np.zeros(2, np.int32), 1)]))
+        run.compute(np.arange(2))
+        return run.held.layers
+
+    def lanes_for(self, tokens: int, held: int) -> Lanes | None:
+        """The lanes, if they suit `tokens` at once with `held` more carried between passes."""
+        # The caller may have changed torch's thread count since the lanes were opened.
+        if not self.lanes or self.lanes.threads != torch.get_num_threads():
+            return None
+        busy = tokens >= self.lanes.count * self.fewest_in_a_lane
+        return self.lanes if busy and held <= _MOST_HELD_IN_LANES else None
+
+
+class PackedRun(Run):
+    """Between passes it holds only the keys and values that later nodes see."""
+
+    def __init__(self, mode: PackedMode, forest: Forest) -> None:
+        super().__init__(forest)
+        self.mode = mode
+        self.held_nodes, self.held = NO_INDICES, Relay()
+        self._lease = Lease(mode.cache, forest) if mode.cache else None
+        self._hits = self._lease.hits if self._lease else NO_INDICES
+        self.done[self._hits] = True
+
+    def compute(self, nodes: Indices, later: Indices = NO_INDICES) -> None:
+        mode = self.mode
+        while len(nodes := nodes[~self.done[nodes]]):
+            rounds = -(-len(nodes) // mode.budget.tokens)
+            size = -(-len(nodes) // rounds)
+            held = max(len(self.held_nodes), self.forest.depth[nodes].max())
+            if lanes := mode.lanes_for(len(nodes) // rounds, held):
+                finished = lanes.run(self.plan(nodes, rounds * lanes.count, later))
+            else:
+                finished = run_in_turn(self.plan(nodes, rounds, later), mode.backbone)
+            try:
+                with closing(finished):
+                    for step in finished:
+                        self._accept(step)
+                        if mode.budget.passed():
+                            break  # the rest is planned again, in larger passes
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                mode.budget.ran_out(size)
+
+    def can_pause_after(self, nodes: Indices) -> bool:
+        return len(self.held_nodes) + len(nodes) <= self.mode.most_held
+
+    def close(self) -> None:
+        self.held = Relay()
+        self.mode.stats.cached_tokens += len(self._hits)
+        if self._lease:
+            self._lease.commit()
+
+    def plan(self, nodes: Indices, passes: int, later: Indices = NO_INDICES) -> Iterator[Step]:
+        held_nodes, held = self.held_nodes, self.held
+        for own in np.array_split(nodes, passes):  # even, since a short last pass is inefficient
+            nodes = nodes[len(own) :]
+            step = self._step(own, held_nodes, held, pending=(nodes, later))
+            held_nodes, held = step.kept_nodes, step.forest_pass.kept
+            yield step
+
+    def _step(
+        self, nodes: Indices, held_nodes: Indices, held: Relay, pending: Sequence[Indices]
+    ) -> Step:
+        mode, forest, lease = self.mode, self.forest, self._lease
+        device = mode.backbone.device
+        cached = self._hits[forest.seen_by(self._hits, nodes)]
+        keys = np.concatenate([cached, held_nodes, nodes])
+        needed = np.any([forest.seen_by(keys, queries) for queries in pending], axis=0)
+        needed[: len(cached)] = False  # the cache goes on holding those
+        keep = np.flatnonzero(needed)
+
+        read_rows, reads, rows = self._reads_of(nodes)
+        earlier = [lease.load(cached, device)] if lease and len(cached) else []
+        if len(held_nodes):
+            earlier.append(iter(held))
+        forest_pass = Pass(
+            mode.kernel(forest, nodes, keys, device),
+            earlier,
+            upload(keep, device),
+            lease.storer(nodes, device) if lease else None,
+            upload(read_rows, device),
+        )
+        tokens, depths = upload(np.stack([forest.token[nodes], forest.depth[nodes]]), device)
+
+        def forward(backbone: Backbone) -> Tensor | None:
+            states = backbone.run_pass(
+                tokens, depths, forest_pass, skip=mode.skips_unread, compiled=mode.compiled
+            )
+            return self._read(backbone, states, reads, rows, mode.kernel) if len(reads) else None
+
+        return Step(nodes, keys[keep], reads, forest_pass, forward)
+
+    def _accept(self, step: Step) -> None:
+        if step.values is not None:
+            self._store(step.reads, step.values)
+        self.held_nodes, self.held = step.kept_nodes, step.forest_pass.kept
+        self.done[step.nodes] = True
+        self.mode.stats.computed_tokens += len(step.nodes)

@@ -1,0 +1,1 @@
+"""Running paths through the model's own attention: forked, in padded batches, or alone."""

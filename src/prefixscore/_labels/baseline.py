@@ -1,0 +1,33 @@
+"""The candidates' totals after a baseline prompt, which is often the same for every row."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from prefixscore._engine.trie.fans import Fan, branch_counts
+from prefixscore._model import Model
+
+_MOST_BYTES = 16 << 20
+
+
+class Baselines:
+    def __init__(self) -> None:
+        self._totals: dict[tuple[bytes, ...], np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def totals(self, model: Model, fans: Sequence[Fan]) -> list[np.ndarray]:
+        keys = [
+            (fan.stem.tobytes(), fan.branches.values.tobytes(), fan.branches.lengths.tobytes())
+            for fan in fans
+        ]
+        with self._lock:
+            if sum(len(part) for key in self._totals for part in key) > _MOST_BYTES:
+                self._totals.clear()
+            new = {key: fan for key, fan in zip(keys, fans, strict=True) if key not in self._totals}
+            if asked := list(new.values()):
+                found = np.split(
+                    model.engine.score(asked).totals(), np.cumsum(branch_counts(asked))
+                )
+                self._totals.update(zip(new, found, strict=False))
+            return [self._totals[key] for key in keys]

@@ -1,0 +1,1 @@
+"""Two jobs over the same rows."""

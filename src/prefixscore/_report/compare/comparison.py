@@ -1,0 +1,134 @@
+"""Two jobs over the same rows, compared row by row."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from prefixscore._errors import UsageError
+from prefixscore._report.compare.alignment import Aligned, RowPair
+from prefixscore._report.compare.matching import counterparts, paired_questions
+from prefixscore._report.compare.paired import Paired
+from prefixscore._report.figures import Figures, group_names
+from prefixscore._report.finished import FinishedJob
+from prefixscore._report.observations import (
+    TOTAL_LOSS,
+    Observation,
+    described,
+    makes_picks,
+    value_name,
+)
+
+_ACCURACY = "accuracy"
+
+
+class GoldConflict(Exception):
+    """The jobs' gold names different candidates of one row, so no accuracy can be compared."""
+
+    def __init__(self, example: Figures) -> None:
+        self.example = example
+
+
+@dataclass(slots=True)
+class _Row:
+    first: float = 0
+    second: float = 0
+    count: int = 0
+    """How many values those two are the sums of."""
+    disagreement: tuple[Observation, Observation] | None = None
+
+
+def check_comparable(first: FinishedJob, second: FinishedJob) -> None:
+    jobs = f"{first.name} and {second.name}"
+    if first.manifest.task != second.manifest.task:
+        raise UsageError(f"{jobs} are a {first.manifest.task} and a {second.manifest.task} job")
+    if not (makes_picks(first) or value_name(first)):
+        raise UsageError(f"{first.manifest.task} jobs have no result that can be compared")
+    if first.manifest.rows != second.manifest.rows:
+        counts = f"{first.manifest.rows:,} and {second.manifest.rows:,}"
+        raise UsageError(f"{jobs} are over different rows: they have {counts}")
+
+
+def compare(*jobs: FinishedJob, by: str | None, shown: int, by_gold: bool = True) -> Figures:
+    """Accuracies are compared if both jobs have one, and otherwise their values."""
+    judged = by_gold and all(job.has_accuracy for job in jobs)
+    first, second = (replace(job.settled, measure=_fair_measure(*jobs)) for job in jobs)
+    measure = _ACCURACY if judged else value_name(second) and value_name(first)
+    if not makes_picks(first) and value_name(first) != value_name(second):
+        raise UsageError(f"only one of {first.name} and {second.name} has gold that can be read")
+    whole, groups = Paired(), defaultdict[str, Paired](Paired)
+    disagreements, widest = 0, list[tuple[float, Figures]]()
+    with Aligned.of(first, second) as aligned:
+        for table in first.batches():
+            rows = [_compared(first, table, pair, measure) for pair in aligned.pairs(table)]
+            columns = np.array([(row.first, row.second, row.count) for row in rows], float).T
+            whole.add(*columns[:, columns[2] > 0])
+            names = np.array(group_names(table, by) if by else [], object)
+            for name in set(names):
+                groups[name].add(*columns[:, (columns[2] > 0) & (names == name)])
+
+            found = [(abs(r.second - r.first), r.disagreement) for r in rows if r.disagreement]
+            disagreements += len(found)
+            bar = widest[-1][0] if widest and len(widest) == shown else -1
+            wider = heapq.nlargest(shown, (f for f in found if f[0] > bar), lambda f: f[0])
+            widest += [(gap, _example(first, table, *pair, judged=judged)) for gap, pair in wider]
+            widest = heapq.nlargest(shown, widest, lambda f: f[0])
+
+    figures = {"measure": measure, **whole.figures(are_shares=judged)}
+    figures["disagreements"] = disagreements
+    if judged:
+        figures |= {"only_first_right": whole.first_higher}
+        figures |= {"only_second_right": whole.second_higher}
+    figures["examples"] = [example for _, example in widest]
+    if by and measure:
+        each = {name: groups[name].figures(are_shares=judged) for name in sorted(groups)}
+        figures |= {"by": by, "groups": each}
+    return figures
+
+
+def _fair_measure(first: FinishedJob, second: FinishedJob) -> str | None:
+    """A loss is per token, so it cannot compare models that cut a text into other tokens."""
+    if first.manifest.task == "perplexity":
+        return "bits_per_byte"
+    if first.manifest.task == "loss" and first.manifest.revision != second.manifest.revision:
+        tokens = first.totals.tally["weight"], second.totals.tally["weight"]
+        return TOTAL_LOSS if tokens[0] != tokens[1] else None
+    return None
+
+
+def _compared(job: FinishedJob, table: pa.Table, pair: RowPair, measure: str | None) -> _Row:
+    row, judged = _Row(), measure == _ACCURACY
+    for one, other in paired_questions(*pair):
+        both_judged = judged and one.right is not None and other.right is not None
+        values = (bool(one.right), bool(other.right)) if judged else (one.value, other.value)
+        if both_judged or (measure and not judged):
+            row.first, row.second = row.first + values[0], row.second + values[1]
+            row.count += 1
+        differ = values[0] != values[1]
+        if labels := other.offer.labels:
+            places = counterparts(one, other)
+            if both_judged and _golds_differ(one, other, places):
+                golds = (seen._replace(picked=seen.rights[0]) for seen in (one, other))
+                raise GoldConflict(_example(job, table, *golds, judged=False))
+            differ = one.picked not in places or labels[places[one.picked]] != labels[other.picked]
+        # Of a row's questions, the one to show is one that only one job got right.
+        if differ and (not row.disagreement or (both_judged and one.right != other.right)):
+            row.disagreement = one, other
+    return row
+
+
+def _golds_differ(one: Observation, other: Observation, places: dict[int, int]) -> bool:
+    ours = {places[place] for place in one.rights if place in places}
+    return ours != set(other.rights).intersection(places.values())
+
+
+def _example(
+    job: FinishedJob, table: pa.Table, one: Observation, other: Observation, *, judged: bool
+) -> Figures:
+    row = described(job, table, one if judged else one._replace(gold={}))
+    del row["value"]
+    if one.offer.labels:
+        return row | {"first": row.pop("picked"), "second": other.offer.labels[other.picked]}
+    return row | {"first": one.value, "second": other.value}

@@ -1,0 +1,1 @@
+"""A report's figures as text or as a page."""

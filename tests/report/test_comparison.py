@@ -10,9 +10,9 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+from prefixscore._labels.observation import Observation, Offer
 from prefixscore._report.compare.matching import counterparts, paired_questions
 from prefixscore._report.compare.paired import Paired
-from prefixscore._report.observations import Observation, Offer
 from tests.report.conftest import judged
 from tests.support import CASES, TEXT, save_model, tiny_module
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -12,8 +13,9 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from prefixscore._report.labels import Confusions
-from prefixscore._report.observations import Observation, Offer
+from prefixscore._labels.confusions import Confusions
+from prefixscore._labels.metrics import Calibration, Quality, judge
+from prefixscore._labels.observation import Observation, Offer
 from prefixscore._report.show.sections import table_of
 from tests.report.conftest import judged
 from tests.support import CASES
@@ -51,6 +53,14 @@ def test_accuracy_f1_confusions_calibration_and_mistakes(jobs, report):
     assert [(m["source_row"], m["gold"], m["text"]) for m in found["mistakes"]] == list(
         zip(worst.index, worst["intent"], worst["prompt"], strict=True)
     )
+
+
+def test_a_summary_and_a_report_put_a_confidence_on_an_edge_in_one_bin():
+    picks, sums, calibration = [(0.5, 1), (0.55, 0), (1.0, 1)], Counter(), Calibration()
+    for confidence, right in picks:
+        sums.update(judge([confidence, 1 - confidence], [right, 1 - right]))
+    calibration.add(*np.array(picks).T)
+    assert [Quality.of(sums).calibration_error, calibration.error()] == approx([1.05 / 3] * 2)
 
 
 def test_groups(jobs, report):

@@ -1,10 +1,11 @@
 import json
 import re
 
+import matplotlib
 import pytest
 
 import prefixscore
-from prefixscore._report.show.charts import Axis, Intervals
+from prefixscore._report.show.charts import Bars, Intervals, as_svg
 from prefixscore.tasks import DecideTask
 from tests.report.conftest import HTML
 from tests.support import CASES
@@ -30,7 +31,7 @@ def test_the_page_stands_alone_and_a_label_of_html_stays_text(
     assert len(charts) == (1 if compared else 3)
     for chart in charts:
         frame = chart.bounding_box()
-        dots = [dot.bounding_box() for dot in chart.locator("circle").all()]
+        dots = [dot.bounding_box() for dot in chart.locator(".dot use").all()]
         assert dots and all(0 <= dot["x"] - frame["x"] <= frame["width"] for dot in dots)
         assert all(0 <= dot["y"] - frame["y"] <= frame["height"] for dot in dots)
     accuracy = page.locator("dt:text-is('Accuracy') + dd").first.text_content()
@@ -105,18 +106,29 @@ def test_rows_questions_and_axes_are_named_as_a_reader_knows_them(
         "Has the customer waited for longer than we promised?",
         "Which team?",
     }
-    ticks = page.locator("svg[aria-label=accuracy] .tick").all_text_contents()
+    ticks = page.locator("svg[aria-label=accuracy] .xtick text").all_text_contents()
     assert ticks == ["0%", "25%", "50%", "75%", "100%"]
 
 
 @pytest.mark.parametrize("values", [(0, 1), (0.02, 7.3), (1 - 1e-16, 1), (0, 0), (3e4, 2e6)])
 def test_an_axis_has_distinct_round_ticks_and_stays_above_0(values):
-    axis = Axis.around("loss", *values)
-    assert 0 <= axis.ticks[0] <= values[0] and axis.ticks[-1] >= values[1]
-    assert 2 <= len(set(map(axis.text, axis.ticks))) == len(axis.ticks) <= 6
+    chart = as_svg(Bars("loss", list(values), [3]))
+    ticks = [tick.text for tick in chart.findall(".//g[@class='xtick']//text")]
+    ends = [float(tick.replace("k", "e3").replace("M", "e6")) for tick in (ticks[0], ticks[-1])]
+    assert 0 <= ends[0] <= values[0] + 1e-12 and ends[1] >= values[1]
+    assert 2 <= len(set(ticks)) == len(ticks) <= 7 and max(map(len, ticks)) <= 6
+    assert chart.findtext(".//g[@class='bar']/title").startswith("3 from ")
 
 
 def test_a_chart_says_when_it_leaves_groups_out():
-    chart = Intervals("loss", [(str(n), n, n, n) for n in range(50)]).svg()
+    chart = as_svg(Intervals("loss", [(str(n), n, n, n) for n in range(50)]))
     assert chart.get("aria-label") == "loss (the first 40 of 50)"
-    assert len(chart.findall("circle")) == 40
+    assert len(chart.findall(".//g[@class='dot']")) == 40
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_groups_name_stays_text_whatever_the_users_matplotlib_settings():
+    names = [r"$\frac{$ and $5", "请求退款", "a\x00\ud800\nb", "#000004 xlink:"]
+    with matplotlib.rc_context({"text.usetex": True}):
+        chart = as_svg(Intervals("loss", [(name, 1, 0, 2) for name in names]))
+    assert [name.text for name in chart.findall(".//g[@class='name']/text")] == names

@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from prefixscore._labels.threshold import Confidences
+from prefixscore._labels.threshold import Thresholds
 from tests.report.conftest import judged
 
 SIMULATIONS = 200
@@ -23,7 +23,7 @@ SHAPES = {
 
 
 def automation(values, right, rows=None, target=0.95):
-    found = Confidences()
+    found = Thresholds()
     found.add(values, right, np.arange(len(values)) if rows is None else rows)
     return found.automation(target)
 

@@ -1,36 +1,18 @@
 """Reports of the tasks whose rows come to one number."""
 
-import io
 import json
 import random
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
 
 import prefixscore
 from prefixscore import tasks
-from prefixscore._report.distribution import QUANTILES, Distribution
+from prefixscore._report.figures import QUANTILES
 from tests.support import CASES, TEXT, save_model, tiny_module, tiny_tokenizer
-
-
-@settings(max_examples=20)
-@given(st.lists(st.floats(-1e9, 1e9, width=32) | st.sampled_from([0.0, -0.0, 2.5]), min_size=1))
-def test_quantiles_are_exact(values):
-    numbers = Distribution(io.BytesIO())
-    numbers.add(values[:3])
-    numbers.add(values[3:])
-    found = numbers.figures()
-    assert list(found["quantiles"].values()) == approx(
-        np.quantile(values, QUANTILES), rel=1e-12, abs=1e-6
-    )
-    edges, counts = found["histogram"].values()
-    assert (edges[0], edges[-1]) == (min(values), max(values))
-    assert counts == np.histogram(values, edges)[0].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +69,9 @@ def test_every_task_has_a_report(task, name, values, rows, tiny_model, tmp_path,
     assert own["name"] == name and list(own["quantiles"].values()) == approx(
         np.quantile(expected, QUANTILES)
     )
+    edges, counts = own["histogram"].values()
+    assert [edges[0], edges[-1], own["mean"]] == approx(list(expected.agg(["min", "max", "mean"])))
+    assert sum(counts) == own["count"] == 40
     assert [row["source_row"] for row in own["lowest"]] == list(expected.nsmallest(3).index)
     assert [row["source_row"] for row in own["highest"]] == list(expected.nlargest(3).index)
     for other in ([], [out]):

@@ -9,7 +9,8 @@ import pytest
 from scipy.stats import binomtest
 
 from prefixscore import Scorer, UsageError
-from prefixscore._labels.gold import interval, readings
+from prefixscore._labels.gold import readings
+from prefixscore._labels.metrics import interval
 from prefixscore.tasks import DecideTask, ScoreTask
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.labelling import settle_gold

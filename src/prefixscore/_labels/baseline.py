@@ -11,7 +11,14 @@ from prefixscore._model import Model
 _MOST_BYTES = 16 << 20
 
 
-class Baselines:
+def baseline_totals(model: Model, fans: Sequence[Fan | None]) -> list[np.ndarray | None]:
+    """For each row that has a baseline. The model keeps them, so each is computed once."""
+    given = [fan for fan in fans if fan]
+    found = iter(model.memo(_Known, _Known).totals(model, given) if given else [])
+    return [next(found) if fan else None for fan in fans]
+
+
+class _Known:
     def __init__(self) -> None:
         self._totals: dict[tuple[bytes, ...], np.ndarray] = {}
         self._lock = threading.Lock()

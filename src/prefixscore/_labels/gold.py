@@ -1,7 +1,6 @@
 """Which candidates a gold value names, under each format."""
 
 import csv
-import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -19,7 +18,6 @@ LABELS, KEYS = "labels", "keys"
 _NUMBER = re.compile(r"[-+]?\d{1,18}(\.\d*)?")
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
-_Z = 1.959963984540054  # of a 95% interval
 
 
 def readings(
@@ -72,30 +70,6 @@ def parse_labels(labels: str | Iterable[object]) -> list[str]:
     if len(parsed) < 2:
         raise UsageError("--gold-labels takes a value for each candidate, with commas between")
     return parsed
-
-
-def interval(right: float, judged: float) -> tuple[float, float]:
-    """Wilson's 95% interval for an accuracy."""
-    middle = right + _Z**2 / 2
-    spread = _Z * math.sqrt(right * (judged - right) / judged + _Z**2 / 4)
-    return max(0, middle - spread) / (judged + _Z**2), min(1, (middle + spread) / (judged + _Z**2))
-
-
-def accuracy_metrics(right: int, judged: int) -> dict[str, float]:
-    if not judged:
-        return {}
-    low, high = interval(right, judged)
-    return {
-        "accuracy": right / judged,
-        "accuracy_low": low,
-        "accuracy_high": high,
-        "judged": judged,
-    }
-
-
-def accuracy_text(right: int, judged: int) -> str:
-    low, high = interval(right, judged)
-    return f"{right / judged:.1%} ({right:,} of {judged:,}; 95% interval {low:.1%} to {high:.1%})"
 
 
 @lru_cache(4096)

@@ -13,6 +13,8 @@ from prefixscore._table.chat_task import ChatTask
 from prefixscore._table.task import Prepared
 
 GOLD_OPTIONS = ("gold_column", "gold_format", "gold_labels")
+WITH_GOLD = "with gold"
+"""A tally's key for how many gold values there are, whether or not a format fits them."""
 HOW_TO_SETTLE = "Choose with --gold-format, or give each candidate's value with --gold-labels"
 
 _Reading = TypeVar("_Reading")
@@ -46,11 +48,21 @@ class Verdict:
     """Under those formats."""
     doubts: Mapping[str, list[str]]
     """For a group that cannot be read, the formats that fit it equally and disagree."""
+    left_out: int
+    """How many gold values are not judged."""
+
+    @property
+    def judged(self) -> int:
+        return self.sums["judged"]
+
+    def left_out_lines(self, which: str) -> list[tuple[str, str]]:
+        return [("Not judged", f"{self.left_out:,} {which}")] if self.left_out else []
 
     def doubt_texts(self) -> Iterator[str]:
         for group, names in self.doubts.items():
             fits = " and ".join(f"as {name}" for name in names)
-            yield f"{_gold_of(group)} fits {fits}, which disagree. {HOW_TO_SETTLE}"
+            whose = f"the gold of {group}" if group else "the gold"
+            yield f"{whose} fits {fits}, which disagree. {HOW_TO_SETTLE}"
 
     def __str__(self) -> str:
         if len(names := set(self.formats.values())) == 1:
@@ -92,7 +104,7 @@ class GoldTask(ChatTask[Prepared]):
         sums: Counter[str] = Counter()
         for group, name in formats.items():
             sums.update(groups[group][name])
-        return Verdict(formats, sums, doubts)
+        return Verdict(formats, sums, doubts, totals[WITH_GOLD] - sums["judged"])
 
     def settled(self, totals: Counter[str]) -> Self:
         """This task with the formats of a whole input, so that no part is read in another way."""
@@ -127,7 +139,3 @@ def _best_fitting(sums: _Sums) -> list[str]:
     if first == KEYS:  # the user wrote them for this
         return [first]
     return [first, *(name for name in tied if sums[first][f"same as {name}"] < fits[first])]
-
-
-def _gold_of(group: str) -> str:
-    return f"the gold of {group}" if group else "the gold"

@@ -35,13 +35,13 @@ def figures_of(grades: Sequence[float], relevance: Sequence[float]) -> dict[str,
 
 
 def quality_metrics(verdict: Verdict) -> dict[str, float]:
-    if not (judged := verdict.sums["judged"]):
+    if not (judged := verdict.judged):
         return {}
     names = (order + name for order in ("", "first_stage_") for name in ("ndcg_at_10", "mrr"))
     return {name: verdict.sums[name] / judged for name in names} | {"judged": judged}
 
 
-def quality_lines(verdict: Verdict, queries: int, column: str) -> list[tuple[str, str]]:
+def quality_lines(verdict: Verdict, column: str) -> list[tuple[str, str]]:
     if verdict.doubts:
         return [("nDCG@10", f"left out, since {text}") for text in verdict.doubt_texts()]
     lines = [("nDCG@10", "no row was judged")]
@@ -53,9 +53,7 @@ def quality_lines(verdict: Verdict, queries: int, column: str) -> list[tuple[str
             ("MRR", text.format(found["mrr"], found["first_stage_mrr"])),
             ("Judged", f"{found['judged']:,} queries{read}"),
         ]
-    if unusable := queries - verdict.sums["judged"]:
-        lines.append(("Not judged", f"{unusable:,} where {column!r} names no relevant document"))
-    return lines
+    return lines + verdict.left_out_lines(f"where {column!r} names no relevant document")
 
 
 def _ndcg(grades: np.ndarray, ranks: np.ndarray) -> float:

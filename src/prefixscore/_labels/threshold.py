@@ -1,11 +1,10 @@
-"""What a pick's confidence says about its being right, and the threshold that can be trusted."""
+"""The confidence from which picks can be trusted to reach a target accuracy."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-_BINS = 10
 # Thresholds are tried at every 0.0001 and then more finely, since confidences crowd towards 1.
 _THRESHOLDS = np.unique([*np.arange(10000) / 1e4, *(1 - np.logspace(-4, -15, 111)).round(15), 1])
 _RISK = 0.05
@@ -14,18 +13,14 @@ _GROWTH = 2
 """Each run of tests starts with this many times the picks of the one before."""
 
 
-class Confidences:
+class Thresholds:
     def __init__(self) -> None:
-        self._bins = np.zeros((3, _BINS))
-        """The count, the right ones and the sum of confidences."""
         self._steps = np.zeros((3, len(_THRESHOLDS)))
         """What each threshold adds to the next stricter one's picks, right picks, and sum over
         rows of the square of a row's picks."""
 
     def add(self, values: np.ndarray, right: np.ndarray, rows: np.ndarray) -> None:
         """For each pick: its confidence, whether it is right, and its row, which comes whole."""
-        bins = np.searchsorted(np.linspace(0, 1, _BINS + 1)[1:-1], values)
-        self._bins += [np.bincount(bins, weights, _BINS) for weights in (None, right, values)]
         order = np.lexsort((-values, rows))
         values, right, rows = values[order], right[order], rows[order]
         surer_in_row = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -33,18 +28,6 @@ class Confidences:
         self._steps += [
             np.bincount(steps, weights, len(_THRESHOLDS))
             for weights in (None, right, 2 * surer_in_row + 1)
-        ]
-
-    @property
-    def calibration_error(self) -> float:
-        counts, right, confidence = self._bins
-        return float(np.abs(right - confidence).sum() / counts.sum())
-
-    def calibration(self) -> list[dict[str, Any]]:
-        return [
-            {"count": int(count), "confidence": confidence / count, "accuracy": right / count}
-            for count, right, confidence in self._bins.T.tolist()
-            if count
         ]
 
     def coverage(self) -> list[dict[str, Any]]:
@@ -87,12 +70,12 @@ def _loosest_proven(trials: np.ndarray, right: np.ndarray, target: float) -> int
     A run of tests stops at its first failure, so it needs no correction for their number. One
     early mistake would end a lone run, so the risk is split among a few that start further on.
     """
-    from scipy.stats import beta
+    from scipy.special import betainc  # it imports much sooner than scipy.stats
 
-    # The chance of so many right picks, if the accuracy were only the target; NaN for none.
-    chances = beta.cdf(target, right, np.maximum(trials - right, 0) + 1)
+    # The chance of so many right picks, if the accuracy were only the target.
+    chances = betainc(right, np.maximum(trials - right, 0) + 1, target)
     starts, risk, proven = _starts(trials, target), 0.0, None
-    for at, chance in enumerate(chances):
+    for at, chance in enumerate(chances.tolist()):
         risk += _RISK * starts.count(at) / max(len(starts), 1)
         risk, proven = (risk, at) if chance < risk else (0.0, proven)
     return proven

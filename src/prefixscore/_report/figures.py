@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,20 +13,21 @@ import pyarrow as pa
 from prefixscore._batch.store.summary import summary_document
 from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._errors import UsageError
+from prefixscore._labels.confusions import Confusions
 from prefixscore._labels.gold import GoldFormat
 from prefixscore._labels.gold_task import GOLD_OPTIONS
-from prefixscore._labels.threshold import Confidences
+from prefixscore._labels.metrics import Calibration
+from prefixscore._labels.threshold import Thresholds
 from prefixscore._options import check_options, option
-from prefixscore._report.distribution import Distribution
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.labels import Confusions
-from prefixscore._report.observations import Observation, cell_text, described, observe, value_name
+from prefixscore._report.observations import cell_text, described, observe, value_name
 from prefixscore._report.scratch import scratch_file
 from prefixscore._table.rows import read_rows
 
 FORMAT_VERSION = 2
 """Of what `--json` prints. Version 1 measured its threshold on half of the rows."""
-_MOST_GROUPS, _DIGITS_OF_A_HEAD = 1000, 8
+QUANTILES = 0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1
+_MOST_GROUPS, _BARS, _DIGITS_OF_A_HEAD = 1000, 24, 8
 
 Figures = dict[str, Any]
 
@@ -57,16 +59,16 @@ class ReportOptions:
 class Leaders:
     """The rows that rank highest. Of equal ones, the earliest stay."""
 
-    def __init__(self, count: int, rank: Callable[[float], float]) -> None:
+    def __init__(self, count: int, rank: Callable[[Any], float]) -> None:
         self._count, self._rank = count, rank
         self._ranked: list[tuple[float, Figures]] = []
 
-    def offer(self, job: FinishedJob, table: pa.Table, found: Iterable[Observation]) -> None:
+    def offer(self, found: Iterable[Any], describe: Callable[[Any], Figures]) -> None:
+        """Describing is slow, so it is done only for those that lead."""
         is_full = self._ranked and len(self._ranked) == self._count
         bar = self._ranked[-1][0] if is_full else -float("inf")
-        better = (seen for seen in found if self._rank(seen.value) > bar)
-        for seen in heapq.nlargest(self._count, better, lambda seen: self._rank(seen.value)):
-            self._ranked.append((self._rank(seen.value), described(job, table, seen)))
+        better = heapq.nlargest(self._count, (f for f in found if self._rank(f) > bar), self._rank)
+        self._ranked += [(self._rank(one), describe(one)) for one in better]
         self._ranked = heapq.nlargest(self._count, self._ranked, lambda one: one[0])
 
     @property
@@ -101,35 +103,48 @@ def group_names(table: pa.Table, column: str) -> list[str]:
 
 def _details(job: FinishedJob, options: ReportOptions, metrics: Figures) -> Figures:
     """It also adds to `metrics`."""
-    confusions, confidences = Confusions(), Confidences()
-    highest, mistakes = Leaders(options.rows, float), Leaders(options.rows, float)
-    lowest, name = Leaders(options.rows, lambda value: -value), value_name(job)
+    confusions, calibration, thresholds = Confusions(), Calibration(), Thresholds()
+    highest, mistakes = (Leaders(options.rows, lambda seen: seen.value) for _ in range(2))
+    lowest, name = Leaders(options.rows, lambda seen: -seen.value), value_name(job)
     details: Figures = {}
     with scratch_file() as path, path.open("w+b") as file:
-        values = Distribution(file)
         for table in map(job.good_rows, job.batches()):
-            found = list(observe(job, table))
-            values.add([seen.value for seen in found])
-            lowest.offer(job, table, found)
-            highest.offer(job, table, found)
+            found, describe = list(observe(job, table)), partial(described, job, table)
+            file.write(np.array([seen.value for seen in found], float).tobytes())
+            lowest.offer(found, describe)
+            highest.offer(found, describe)
             if judged := [seen for seen in found if seen.gold]:
-                confusions.add(judged)
                 columns = zip(*((seen.value, seen.right, seen.row) for seen in judged), strict=True)
-                confidences.add(*map(np.array, columns))
-                mistakes.offer(job, table, (seen for seen in judged if not seen.right))
-        if name and values.count:
+                confidences, right, rows = map(np.array, columns)
+                confusions.add(judged)
+                calibration.add(confidences, right)
+                thresholds.add(confidences, right, rows)
+                mistakes.offer((seen for seen in judged if not seen.right), describe)
+        if name and file.tell():
             ends = {"lowest": lowest.rows, "highest": highest.rows}
-            details["values"] = {"name": name, **values.figures(), **ends}
+            details["values"] = {"name": name, **_spread(np.memmap(file, float)), **ends}
 
     if not confusions.picks:
         return details
     details |= confusions.figures(options.rows)
     metrics["macro_f1"], details["mistakes"] = details.pop("macro_f1"), mistakes.rows
     if name:
-        metrics.setdefault("calibration_error", confidences.calibration_error)
-        details |= {"calibration": confidences.calibration(), "coverage": confidences.coverage()}
-        details["automation"] = confidences.automation(options.target_accuracy)
+        metrics.setdefault("calibration_error", calibration.error())
+        details |= {"calibration": calibration.bins(), "coverage": thresholds.coverage()}
+        details["automation"] = thresholds.automation(options.target_accuracy)
     return details
+
+
+def _spread(values: np.ndarray) -> Figures:
+    """`values` may be larger than memory, so they are reordered in place and never copied."""
+    quantiles = np.quantile(values, QUANTILES, overwrite_input=True).tolist()
+    counts, edges = np.histogram(values, np.linspace(quantiles[0], quantiles[-1], _BARS + 1))
+    return {
+        "count": len(values),
+        "mean": float(values.mean()),
+        "quantiles": dict(zip(map(str, QUANTILES), quantiles, strict=True)),
+        "histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
+    }
 
 
 def _in_groups(job: FinishedJob, column: str) -> Iterable[tuple[str, pa.Table, list[int]]]:

@@ -68,6 +68,15 @@ class FinishedJob:
         is_decide = isinstance(self.task, tasks.DecideTask)
         return bool(self.gold_column) or (is_decide and any(self.totals.tally.values()))
 
+    def is_set_like(self, other: "FinishedJob", *settings: str) -> bool:
+        """An option that is newer than a manifest is absent there, which means off."""
+        ours, theirs = self.settings, other.settings
+        return all((ours.get(name) or None) == (theirs.get(name) or None) for name in settings)
+
+    def read_the_files_of(self, other: "FinishedJob") -> bool:
+        files = [[(f["sha256"], f["rows"]) for f in job.manifest.inputs] for job in (self, other)]
+        return files[0] == files[1] and self.is_set_like(other, "split", "no_header")
+
     def judged_by(self, **gold: Any) -> "FinishedJob":
         """With these gold flags in place of its own. How a column is read goes with the column."""
         given = {name: value for name, value in gold.items() if value}

@@ -1,14 +1,16 @@
-"""What each task's rows come to: a pick among labels, or one number."""
+"""Each task's stored rows, read as observations."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefixscore._errors import RowError
+from prefixscore._labels.metrics import right_candidates
+from prefixscore._labels.observation import Observation, Offer
 from prefixscore._report.finished import FinishedJob
 from prefixscore._table.cells import IGNORED
 from prefixscore._table.rows import read_rows
@@ -24,42 +26,6 @@ _COLUMNS = {
     "samples audio": "length",
 }
 _SHOWN_CHARACTERS = 240
-
-
-class Offer(NamedTuple):
-    """What a pick is made from. Only `decide` has more than the labels."""
-
-    labels: tuple[str, ...] = ()
-    keys: tuple[str, ...] = ()
-    question: str = ""
-    question_text: str = ""
-
-    @property
-    def asked(self) -> dict[str, str]:
-        named = {"question": self.question, "question_text": self.question_text}
-        return named if self.question else {}
-
-
-class Observation(NamedTuple):
-    row: int
-    """In its table."""
-    value: float
-    """For a pick, its confidence, or 0 in a job that has none."""
-    right: bool | None = None
-    picked: int = 0
-    gold: Mapping[int, float] = {}
-    """The weight of each candidate that has any."""
-    offer: Offer = Offer()
-
-    @property
-    def rights(self) -> list[int]:
-        most = max(self.gold.values(), default=0)
-        return [place for place, weight in self.gold.items() if weight == most]
-
-    @property
-    def truth(self) -> int:
-        """Of several right candidates, the picked one if it is among them."""
-        return self.picked if self.right else self.rights[0]
 
 
 def makes_picks(job: FinishedJob) -> bool:
@@ -157,7 +123,7 @@ def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Ob
             predicted = [shares[key] for key in question.keys]
             best, weights = predicted.index(max(predicted)), task.gold_of(question) or []
             gold = {place: weight for place, weight in enumerate(weights) if weight}
-            right = weights[best] == max(weights) if gold else None
+            right = best in right_candidates(gold) if gold else None
             texts = tuple(question.descriptions), tuple(question.keys), question.id, question.text
             yield Observation(index, predicted[best], right, best, gold, Offer(*texts))
 

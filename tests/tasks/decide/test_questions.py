@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixscore import RowError
-from prefixscore._labels.calibration import Quality, judge
+from prefixscore._labels.metrics import Quality, judge
 from prefixscore.tasks._decide.questions import parse_questions
 
 GOOD = {"id": "good", "type": "boolean", "question": "Late?"}

@@ -12,7 +12,7 @@ from prefixscore._cli.flags import with_flags
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
-from prefixscore._labels.calibration import Quality
+from prefixscore._labels.metrics import Quality
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.labelling import settle_gold

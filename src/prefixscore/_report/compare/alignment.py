@@ -1,16 +1,16 @@
 """Two jobs' rows side by side, whatever order their parts hold them in."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from prefixscore._errors import UsageError
+from prefixscore._labels.observation import Observation
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.observations import Observation, makes_picks, observe_by_row
+from prefixscore._report.observations import makes_picks, observe_by_row
 from prefixscore._report.scratch import Shelf
 from prefixscore._table.cells import is_absent
 from prefixscore._table.column_names import find_column
@@ -18,6 +18,7 @@ from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 
 RowPair = tuple[list[Observation], list[Observation]]
+_Pairing = Callable[[pa.Table], Iterator[RowPair]]
 
 
 class _Compared(NamedTuple):
@@ -28,57 +29,36 @@ class _Compared(NamedTuple):
     """Those of the candidates and the gold, which may hold the same candidates in another order."""
 
 
-@dataclass(frozen=True)
-class Aligned:
-    """One job's batches, with what another job made of the same rows."""
+@contextmanager
+def aligned(job: FinishedJob, other: FinishedJob) -> Iterator[_Pairing]:
+    """Gives a function that pairs a batch of `job` with what `other` made of the same rows.
 
-    _job: FinishedJob
-    _other: FinishedJob
-    _compared: _Compared
-    _shelf: Shelf
+    Both jobs' gold formats are settled.
+    """
+    compared = _columns_to_compare(job, other)
 
-    @staticmethod
-    @contextmanager
-    def of(job: FinishedJob, other: FinishedJob) -> Iterator["Aligned"]:
-        """Both jobs' gold formats are settled."""
-        compared = _columns_to_compare(job, other)
-        with Shelf.temporary() as shelf:
-            for table in other.batches():
-                shelf.put(
-                    (number, (sums, [_packed(shelf, seen) for seen in found]))
-                    for number, sums, found in _rows(other, table, compared)
-                )
-            yield Aligned(job, other, compared, shelf)
-
-    def pairs(self, table: pa.Table) -> Iterator[RowPair]:
-        for number, sums, ours in _rows(self._job, table, self._compared):
-            other_sums, shelved = self._shelf.get(number)
-            theirs = [Observation._make((*own, self._shelf.shared(key))) for key, own in shelved]
+    def pairs(table: pa.Table) -> Iterator[RowPair]:
+        for number, sums, ours in _rows(job, table, compared):
+            other_sums, shelved = shelf.get(number)
+            theirs = [Observation._make((*own, shelf.shared(key))) for key, own in shelved]
             if sums[0] != other_sums[0] or (sums != other_sums and _offers_differ(ours, theirs)):
-                jobs = f"{self._job.name} and {self._other.name}"
+                jobs = f"{job.name} and {other.name}"
                 raise UsageError(f"{jobs} are over different rows: row {number} is not the same")
             yield ours, theirs
 
-
-def read_the_same_files(first: FinishedJob, second: FinishedJob) -> bool:
-    files = [[(f["sha256"], f["rows"]) for f in job.manifest.inputs] for job in (first, second)]
-    return files[0] == files[1] and have_the_same(first, second, "split", "no_header")
-
-
-def have_the_same(first: FinishedJob, second: FinishedJob, *settings: str) -> bool:
-    """An option that is newer than a manifest is absent there, which means off."""
-    ours, theirs = first.settings, second.settings
-    return all((ours.get(name) or None) == (theirs.get(name) or None) for name in settings)
-
-
-def _packed(shelf: Shelf, seen: Observation) -> tuple[bytes, tuple[Any, ...]]:
-    """Its offer, which many rows may share, is kept apart from its other fields."""
-    return shelf.share(seen.offer), seen[:-1]
+    with Shelf.temporary() as shelf:
+        for table in other.batches():
+            # An offer, which many rows may share, is kept apart from the other fields.
+            shelf.put(
+                (number, (sums, [(shelf.share(seen.offer), seen[:-1]) for seen in found]))
+                for number, sums, found in _rows(other, table, compared)
+            )
+        yield pairs
 
 
 def _columns_to_compare(*jobs: FinishedJob) -> _Compared:
     """None are needed for the same files. Otherwise the rows may have been saved another way."""
-    if read_the_same_files(*jobs):
+    if jobs[0].read_the_files_of(jobs[1]):
         return _Compared([], [])
     ours, theirs = (list(job.manifest.columns)[:-2] for job in jobs)
     common = [name for name in ours if name in theirs]

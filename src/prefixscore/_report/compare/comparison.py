@@ -1,25 +1,20 @@
 """Two jobs over the same rows, compared row by row."""
 
-import heapq
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from prefixscore._errors import UsageError
-from prefixscore._report.compare.alignment import Aligned, RowPair
+from prefixscore._labels.observation import Observation
+from prefixscore._report.compare.alignment import RowPair, aligned
 from prefixscore._report.compare.matching import counterparts, paired_questions
 from prefixscore._report.compare.paired import Paired
-from prefixscore._report.figures import Figures, group_names
+from prefixscore._report.figures import Figures, Leaders, group_names
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.observations import (
-    TOTAL_LOSS,
-    Observation,
-    described,
-    makes_picks,
-    value_name,
-)
+from prefixscore._report.observations import TOTAL_LOSS, described, makes_picks, value_name
 
 _ACCURACY = "accuracy"
 
@@ -59,29 +54,25 @@ def compare(*jobs: FinishedJob, by: str | None, shown: int, by_gold: bool = True
     if not makes_picks(first) and value_name(first) != value_name(second):
         raise UsageError(f"only one of {first.name} and {second.name} has gold that can be read")
     whole, groups = Paired(), defaultdict[str, Paired](Paired)
-    disagreements, widest = 0, list[tuple[float, Figures]]()
-    with Aligned.of(first, second) as aligned:
+    disagreements, widest = 0, Leaders(shown, lambda row: abs(row.second - row.first))
+    with aligned(first, second) as pairs:
         for table in first.batches():
-            rows = [_compared(first, table, pair, measure) for pair in aligned.pairs(table)]
+            rows = [_compared(first, table, pair, measure) for pair in pairs(table)]
             columns = np.array([(row.first, row.second, row.count) for row in rows], float).T
             whole.add(*columns[:, columns[2] > 0])
             names = np.array(group_names(table, by) if by else [], object)
             for name in set(names):
                 groups[name].add(*columns[:, (columns[2] > 0) & (names == name)])
 
-            found = [(abs(r.second - r.first), r.disagreement) for r in rows if r.disagreement]
+            found = [row for row in rows if row.disagreement]
             disagreements += len(found)
-            bar = widest[-1][0] if widest and len(widest) == shown else -1
-            wider = heapq.nlargest(shown, (f for f in found if f[0] > bar), lambda f: f[0])
-            widest += [(gap, _example(first, table, *pair, judged=judged)) for gap, pair in wider]
-            widest = heapq.nlargest(shown, widest, lambda f: f[0])
+            widest.offer(found, partial(_disagreement, first, table, judged))
 
     figures = {"measure": measure, **whole.figures(are_shares=judged)}
     figures["disagreements"] = disagreements
     if judged:
-        figures |= {"only_first_right": whole.first_higher}
-        figures |= {"only_second_right": whole.second_higher}
-    figures["examples"] = [example for _, example in widest]
+        figures.update(only_first_right=whole.first_higher, only_second_right=whole.second_higher)
+    figures["examples"] = widest.rows
     if by and measure:
         each = {name: groups[name].figures(are_shares=judged) for name in sorted(groups)}
         figures |= {"by": by, "groups": each}
@@ -122,6 +113,11 @@ def _compared(job: FinishedJob, table: pa.Table, pair: RowPair, measure: str | N
 def _golds_differ(one: Observation, other: Observation, places: dict[int, int]) -> bool:
     ours = {places[place] for place in one.rights if place in places}
     return ours != set(other.rights).intersection(places.values())
+
+
+def _disagreement(job: FinishedJob, table: pa.Table, judged: bool, row: _Row) -> Figures:
+    assert row.disagreement
+    return _example(job, table, *row.disagreement, judged=judged)
 
 
 def _example(

@@ -10,15 +10,11 @@ import pyarrow as pa
 
 from prefixscore._errors import UsageError
 from prefixscore._labels.gold_task import GOLD_OPTIONS, GoldTask
-from prefixscore._report.compare.alignment import (
-    Aligned,
-    RowPair,
-    have_the_same,
-    read_the_same_files,
-)
+from prefixscore._labels.observation import Observation
+from prefixscore._report.compare.alignment import RowPair, aligned
 from prefixscore._report.compare.matching import named_alike, paired_questions
 from prefixscore._report.finished import FinishedJob
-from prefixscore._report.observations import Observation, makes_picks
+from prefixscore._report.observations import makes_picks
 from prefixscore.tasks import ScoreTask
 
 _OFFERS = "candidates_column", "candidate", "candidates", "questions_column", "questions"
@@ -28,15 +24,14 @@ _OFFERS = "candidates_column", "candidate", "candidates", "questions_column", "q
 def with_gold_of(lender: FinishedJob, job: FinishedJob) -> Iterator[FinishedJob]:
     flags = {name: getattr(lender.task, name, None) for name in GOLD_OPTIONS}
     if not makes_picks(job):
-        if not have_the_same(lender, job, "documents_column"):
+        if not lender.is_set_like(job, "documents_column"):
             raise UsageError(
                 f"the gold of {lender.name} grades other documents than those of {job.name}; "
                 "run that job's command again with its own --gold-column"
             )
         yield job.judged_by(**flags)
         return
-    has_same_offers = read_the_same_files(lender, job) and have_the_same(lender, job, *_OFFERS)
-    if lender.gold_column and has_same_offers:
+    if lender.gold_column and lender.read_the_files_of(job) and lender.is_set_like(job, *_OFFERS):
         yield job.judged_by(**flags)
         return
 
@@ -45,10 +40,10 @@ def with_gold_of(lender: FinishedJob, job: FinishedJob) -> Iterator[FinishedJob]
         with suppress(UsageError):  # it lacks that column, or the labels do not fit its candidates
             reader, reads_column = job.judged_by(**flags), True
     column, is_score = f"the gold of {lender.name}", isinstance(job.task, ScoreTask)
-    with Aligned.of(reader.settled, lender.settled) as aligned:
+    with aligned(reader.settled, lender.settled) as pairs:
 
         def extended(table: pa.Table) -> pa.Table:
-            cells = [_cell(pair, reads_column, is_score) for pair in aligned.pairs(table)]
+            cells = [_cell(pair, reads_column, is_score) for pair in pairs(table)]
             return table.append_column(column, pa.array(cells, pa.string()))
 
         assert isinstance(job.task, GoldTask)

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 
-from prefixscore._report.observations import Observation, Offer
+from prefixscore._labels.observation import Observation, Offer
 
 Keys = Sequence[Hashable | None]
 

@@ -5,6 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from rich.cells import cell_len
 
+from prefixscore._report.show.charts import as_svg
 from prefixscore._report.show.sections import Section
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -36,11 +37,7 @@ th:last-child, td:last-child { padding-right: 0; }
   .stacks td::before { content: attr(data-heading) " "; color: var(--soft); }
 }
 @media (max-width: 480px) { dl { display: block; } dd { margin-bottom: .3rem; } }
-svg { flex: 0 1 420px; min-width: 0; font-size: 12px; } text { fill: var(--soft); }
-.middle { text-anchor: middle; } .end { text-anchor: end; } .name { fill: var(--ink); }
-.mark { fill: var(--blue); } polyline { fill: none; } .grid { stroke: var(--rule); }
-.guide { stroke: var(--soft); stroke-dasharray: 4 4; }
-.data { stroke: var(--blue); stroke-width: 2; }
+svg { flex: 0 1 420px; min-width: 0; } text { font-family: inherit !important; }
 """
 
 
@@ -69,7 +66,7 @@ def _element(section: Section) -> Element:
     if section.table:
         text.append(_table(section.table))
     if section.chart:
-        root.append(section.chart.svg())
+        root.append(as_svg(section.chart))
     return root
 
 

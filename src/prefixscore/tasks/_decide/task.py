@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._errors import RowError, UsageError, each
-from prefixscore._labels.calibration import Quality, judge
-from prefixscore._labels.gold import accuracy_metrics
-from prefixscore._labels.gold_task import GoldTask, tally_readings
+from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
+from prefixscore._labels.metrics import judge
+from prefixscore._labels.summary import question_lines, question_metrics
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import is_absent
@@ -225,38 +225,22 @@ class DecideTask(QuestionsTask[DecideRequest]):
             try:
                 questions = self.labelled_questions(row)
             except RowError:
-                tally["with gold"] += len(row[answers])
+                tally[WITH_GOLD] += len(row[answers])
                 continue
             for question, answer in zip(questions, row[answers], strict=True):
                 shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
                 predicted = [shares[key] for key in question.keys]
-                tally["with gold"] += question.gold is not None
+                tally[WITH_GOLD] += question.gold is not None
                 with suppress(RowError):
                     group, found = self.gold_group(question), question.gold_readings()
                     tally.update(tally_readings(group, found, partial(judge, predicted)))
         return tally
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        sums = self.verdict(totals).sums
-        if not sums["judged"]:
-            return {}
-        figures = asdict(Quality.of(sums))
-        return accuracy_metrics(sums["right"], figures.pop("questions")) | figures
+        return question_metrics(self.verdict(totals))
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        verdict, lines = self.verdict(totals), []
-        if verdict.doubts:
-            return [("Accuracy", f"not known: {text}") for text in verdict.doubt_texts()]
-        if judged := verdict.sums["judged"]:
-            lines += [
-                ("Judged", f"{judged:,} questions, reading their gold {verdict}"),
-                *Quality.of(verdict.sums).lines(),
-            ]
-        elif self.gold_column or totals["with gold"]:
-            lines.append(("Accuracy", "no question was judged"))
-        if unusable := totals["with gold"] - judged:
-            lines.append(("Not judged", f"{unusable:,} questions whose gold names no candidate"))
-        return lines
+        return question_lines(self, totals)
 
 
 def _as_struct(answer: Answer) -> dict[str, Any]:

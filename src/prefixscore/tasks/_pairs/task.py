@@ -13,7 +13,7 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import Fan, joint_cost
 from prefixscore._engine.trie.ragged import common_prefix
 from prefixscore._errors import NOT_FINITE, RowError, each, or_raise
-from prefixscore._labels.gold import accuracy_metrics, accuracy_text
+from prefixscore._labels.metrics import accuracy_metrics, accuracy_text
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.chat_task import ChatTask

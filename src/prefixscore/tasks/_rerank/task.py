@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import Fan, joint_cost
 from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
-from prefixscore._labels.gold_task import GoldTask, tally_readings
+from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
 from prefixscore._labels.ranking import (
     figures_of,
     grade_readings,
@@ -129,7 +129,7 @@ class RerankTask(GoldTask[Query]):
     def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
         for group, found, relevance in self._graded(table):
-            tally["queries"] += 1
+            tally[WITH_GOLD] += 1
             tally.update(tally_readings(group, found, partial(figures_of, relevance=relevance)))
         return tally
 
@@ -144,7 +144,7 @@ class RerankTask(GoldTask[Query]):
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         column = self.gold_column
-        return quality_lines(self.verdict(totals), totals["queries"], column) if column else []
+        return quality_lines(self.verdict(totals), column) if column else []
 
     def _graded(self, table: pa.Table) -> Iterator[tuple[str, dict[str, list[float]], list[float]]]:
         if gold := self.gold_column:

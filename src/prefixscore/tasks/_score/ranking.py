@@ -11,7 +11,7 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import BranchScores, Contest, Fan, branch_counts
 from prefixscore._engine.trie.ragged import Flags, Indices, Ragged, offsets_of, spans
 from prefixscore._errors import NOT_FINITE
-from prefixscore._labels.baseline import Baselines
+from prefixscore._labels.baseline import baseline_totals
 from prefixscore._model import Model
 from prefixscore._text.nesting import nested_pairs, separate_totals
 from prefixscore._text.rule import NO_START, EncodedRow
@@ -75,7 +75,7 @@ def score_type(*, tokens: bool, top: bool, baseline: bool) -> pa.StructType:
 def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
     """Score the requests together. Gives each one's row of results."""
     engine, drift = model.engine, model.drift.token
-    baselines = _baselines(model, requests)
+    baselines = baseline_totals(model, [request.baseline for request in requests])
     entries = [_entry(*both, drift) for both in zip(requests, baselines, strict=True)]
     found = engine.score(entries, max(request.top_logprobs for request in requests))
     with np.errstate(all="ignore"):  # a row with a non-finite total gets an error
@@ -106,12 +106,6 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
             "error": pa.array([_FAILED if bad else None for bad in failed], pa.string()),
         }
     )
-
-
-def _baselines(model: Model, requests: Sequence[ScoreRequest]) -> list[np.ndarray | None]:
-    fans = [request.baseline for request in requests if request.baseline]
-    found = iter(model.memo(Baselines, Baselines).totals(model, fans) if fans else [])
-    return [next(found) if request.baseline else None for request in requests]
 
 
 def _entry(request: ScoreRequest, baseline: np.ndarray | None, drift: float) -> Fan | Contest:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import RowError, UsageError, each, or_raise
-from prefixscore._labels.accuracy import accuracy_lines, judge
-from prefixscore._labels.gold import accuracy_metrics, readings
-from prefixscore._labels.gold_task import GoldTask, tally_readings
+from prefixscore._labels.gold import readings
+from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
+from prefixscore._labels.metrics import accuracy_metrics, judge_pick
+from prefixscore._labels.summary import pick_lines
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import is_absent
@@ -187,10 +188,10 @@ class ScoreTask(GoldTask[ScoreRequest]):
         tally: Counter[str] = Counter()
         if self.gold_column:
             best = self.column_prefix + "best"
-            tally["with gold"] = len(table)
+            tally[WITH_GOLD] = len(table)
             for row in read_rows(table, [*input_columns(self), best]):
                 found = self._gold_readings(row, self._candidates_of(row))
-                tally.update(tally_readings("", found, partial(judge, row[best])))
+                tally.update(tally_readings("", found, partial(judge_pick, row[best])))
         return tally
 
     def right_candidates(self, row: Row) -> tuple[list[int], list[Any]]:
@@ -203,7 +204,7 @@ class ScoreTask(GoldTask[ScoreRequest]):
         return accuracy_metrics(sums["right"], sums["judged"])
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        return accuracy_lines(self, totals) if self.gold_column else []
+        return pick_lines(self, totals) if self.gold_column else []
 
     def _gold_readings(self, row: Row, candidates: list[Any]) -> dict[str, list[int]]:
         gold = row.get(self.gold_column or "")

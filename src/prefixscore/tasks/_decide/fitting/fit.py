@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import safetensors.torch
 
-from prefixscore._labels.calibration import Quality, judge
+from prefixscore._labels.metrics import Quality, judge
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.examples import Example, read_examples, split_by_state
 from prefixscore.tasks._decide.fitting.train import fit_temperatures, train_head

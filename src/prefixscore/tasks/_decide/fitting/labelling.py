@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from prefixscore._errors import RowError, UsageError, each
-from prefixscore._labels.gold_task import HOW_TO_SETTLE, tally_readings
+from prefixscore._labels.gold_task import HOW_TO_SETTLE, WITH_GOLD, tally_readings
 from prefixscore._table.rows import readable_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
@@ -29,7 +29,7 @@ def settle_gold(tables: Iterable[pa.Table], task: EncodeTask) -> Labelling:
     def count(row: Row) -> None:
         questions = task.labelled_questions(row)
         for question, found in [(question, question.gold_readings()) for question in questions]:
-            tally["with gold"] += 1
+            tally[WITH_GOLD] += 1
             tally.update(tally_readings(task.gold_group(question), found, lambda _: {}))
 
     for table in tables:
@@ -39,9 +39,9 @@ def settle_gold(tables: Iterable[pa.Table], task: EncodeTask) -> Labelling:
     verdict = task.verdict(tally)
     if doubt := next(verdict.doubt_texts(), None):
         raise UsageError(doubt)
-    if not verdict.sums["judged"]:
+    if not verdict.judged:
         cause = f"no gold names a candidate. {HOW_TO_SETTLE}" if tally else failure
         raise UsageError(f"there is nothing to fit on: {cause}")
-    left_out = tally["with gold"] - verdict.sums["judged"]
+    left_out = verdict.left_out
     note = f"read {verdict}" + f"; {left_out:,} questions do not fit that" * bool(left_out)
     return Labelling(task.settled(tally), note)

@@ -4,16 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from prefixscore._report.observations import Observation, Offer
+from prefixscore._labels.observation import Observation, Offer
 
 _MOST_LABELS, _MOST_QUESTIONS = 4096, 1024
 
-_Question = tuple[str, str]
-"""Its id and its text, each of which is blank if it differs from row to row."""
-_GROUPINGS: tuple[Callable[[Offer], _Question], ...] = (
-    lambda offer: (offer.question, offer.question_text),
-    lambda offer: (offer.question, ""),
-    lambda offer: ("", ""),
+_GROUPINGS: tuple[Callable[[Offer], Offer], ...] = (
+    lambda offer: Offer(question=offer.question, question_text=offer.question_text),
+    lambda offer: Offer(question=offer.question),
+    lambda offer: Offer(),
 )
 
 
@@ -21,7 +19,7 @@ class Confusions:
     """Labels are counted for each question, by the finest grouping in which questions recur."""
 
     def __init__(self) -> None:
-        self._groups = {key: defaultdict[_Question, _Labels](_Labels) for key in _GROUPINGS}
+        self._groups = {key: defaultdict[Offer, _Labels](_Labels) for key in _GROUPINGS}
         self.picks = self._most_in_a_row = 0
 
     def add(self, judged: Sequence[Observation]) -> None:
@@ -40,11 +38,10 @@ class Confusions:
         most = max(self.picks / 2, self._most_in_a_row)
         groups = next(groups for groups in self._groups.values() if len(groups) <= most)
         labels, confusions = list[dict[str, Any]](), list[dict[str, Any]]()
-        for (question, text), own in sorted(groups.items()):
-            named = {"question": question, "question_text": text} if question else {}
-            labels += [named | label for label in own.labels()]
+        for group, own in sorted(groups.items()):
+            labels += [group.asked | label for label in own.labels()]
             confusions += [
-                named | {"gold": gold, "picked": picked, "count": count}
+                group.asked | {"gold": gold, "picked": picked, "count": count}
                 for (gold, picked), count in sorted(own.pairs().items())
                 if gold != picked
             ]

@@ -66,10 +66,12 @@ def jobs(tiny_model, scorer, tmp_path_factory):
 def run(tiny_model, tmp_path):
     """Makes a `score` job of these rows, or a `decide` job if they have a state."""
 
-    def job(name, rows, model=tiny_model, **options):
+    def job(name, rows, model=tiny_model, adapter=None, **options):
         (source := tmp_path / f"{name}.json").write_text(json.dumps(rows))
         task = (DecideTask if "state" in rows[0] else ScoreTask)(**options)
-        prefixscore.run(source, tmp_path / name, model=model, task=task, no_ray=True)
+        prefixscore.run(
+            source, tmp_path / name, model=model, adapter=adapter, task=task, no_ray=True
+        )
         return tmp_path / name
 
     return job

@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pandas as pd
+import peft
 import pytest
 from pytest import approx
 from scipy import stats
@@ -194,6 +195,17 @@ def test_jobs_that_differ_by_their_head_have_distinct_names(run, cli):
     assert "Unlike the other" not in text
     names = [line for line in text.splitlines() if line.startswith("  Job ")]
     assert len(set(names)) == 2 and " and the head " in names[1]
+
+
+def test_a_job_with_an_adapter_is_named_and_compared_with_its_base(rows, run, cli, tmp_path):
+    settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(tiny_module(), settings).save_pretrained(adapter := tmp_path / "lora")
+    flags = {"candidates": WORDS, "gold_column": "gold"}
+    jobs = run("a", rows, **flags), run("b", rows, adapter=str(adapter), **flags)
+    text = cli("report", *jobs).out
+    first, second = (pd.read_parquet(job)["best"] for job in jobs)
+    assert text.count(f" and the adapter {adapter}\n") == 1
+    assert f"They disagree  on {(first != second).sum()} rows" in text and any(first != second)
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,17 @@ def test_under_top_k_confidence_is_left_out(k, jobs, report, cli):
     assert "a pick has no probability" in cli("report", output).out
 
 
+def test_nested_candidates_have_the_confidence_of_the_share_that_they_keep(run, report):
+    labels = ["a", "a refund", "billing"]
+    rows = [{"prompt": f"{n} days", "gold": labels[n % 3]} for n in range(9)]
+    output = run("out", rows, candidates=labels, candidate_prefix=" ", gold_column="gold")
+    frame, found = pd.read_parquet(output), report(output)
+    shares = frame["scores"].map(lambda scores: max(one["probability"] for one in scores))
+    assert found["values"]["mean"] == approx(shares.mean())
+    assert found["metrics"]["accuracy"] == approx((frame["best_candidate"] == frame["gold"]).mean())
+    assert {own["label"]: own["gold"] for own in found["labels"]} == dict.fromkeys(labels, 3)
+
+
 MANY = [f" label {n}" for n in range(77)]
 
 

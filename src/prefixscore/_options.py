@@ -26,5 +26,10 @@ def check_options(options: Any) -> None:
                 raise UsageError(f"{flag(declared.name)} must be one of {choices}, not {value!r}")
 
 
+def taken(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Those of `given` that are fields of this dataclass. The others stay in it."""
+    return {own.name: given.pop(own.name) for own in fields(kind) if own.name in given}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

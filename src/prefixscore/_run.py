@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from prefixscore._batch.executor import Executor, InProcess, Workers
@@ -19,6 +19,7 @@ from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import Model, ModelOptions
+from prefixscore._options import taken
 from prefixscore._preview import preview
 from prefixscore._table.task import Task
 from prefixscore.tasks._decide.questions_file import read_questions
@@ -62,25 +63,28 @@ def run(
     if isinstance(template := flags.get("chat_template"), os.PathLike):
         flags["chat_template"] = read_text(os.fspath(template), None)
     flags = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in flags.items()}
-    for name, read in _FROM_FILES.items():
-        if hasattr(task, name) and (path := flags.pop(f"{name}_file", None)):
-            if flags.get(name) is not None:
-                raise UsageError(f"give either {name} or {name}_file, not both")
-            flags[name] = read(path, flags.get("encoding"))
+    read_option_files(task, flags, flags.get("encoding"))
     if task.name.startswith("samples"):
         flags.setdefault("device", "cpu")  # it takes no GPU from a cluster that has some
     for name in {"device", "dtype"} & flags.keys():
         flags[name] = str(flags[name]).removeprefix("torch.")
-
-    def taken(kind: Any) -> dict[str, Any]:
-        return {field.name: flags.pop(field.name) for field in fields(kind) if field.name in flags}
-
-    options = ModelOptions(os.fspath(model), **taken(ModelOptions))
-    job, task = JobOptions(**taken(JobOptions)), replace(task, **taken(task))
+    options = ModelOptions(os.fspath(model), **taken(ModelOptions, flags))
+    job, task = JobOptions(**taken(JobOptions, flags)), replace(task, **taken(task, flags))
     if flags:
         raise TypeError(f"run() got an unexpected keyword argument {min(flags)!r}")
     with _TURN:
         return run_with_options(os.fspath(input), os.fspath(output), options, task, job)
+
+
+def read_option_files(
+    owner: object, given: dict[str, Any], encoding: str | None, spelt: Callable[[str], str] = str
+) -> None:
+    """In place of `template_file` and its like, put the options that those files hold."""
+    for name, read in _FROM_FILES.items():
+        if hasattr(owner, name) and (path := given.pop(f"{name}_file", None)) is not None:
+            if given.get(name) is not None:
+                raise UsageError(f"give either {spelt(name)} or {spelt(f'{name}_file')}, not both")
+            given[name] = read(path, encoding)
 
 
 def run_with_options(

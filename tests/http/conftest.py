@@ -7,7 +7,7 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from prefixscore._http.app import build_app
-from prefixscore._http.options import Endpoint, Limits, ServeOptions
+from prefixscore._http.options import Endpoint, RequestLimits, ServeOptions
 from prefixscore._model import ModelOptions
 from tests.support import CASES, save_model, tiny_module, tiny_tokenizer
 
@@ -19,7 +19,7 @@ def make_app(tiny_model):
     def make(*models, api_key=None, metrics=None, options=None, **limits):
         served = [ModelOptions(str(model)) for model in models or [tiny_model]]
         options = options or ServeOptions(trace=True)
-        return build_app(Endpoint(served, options, Limits(**limits), api_key), metrics)
+        return build_app(Endpoint(served, options, RequestLimits(**limits), api_key), metrics)
 
     return make
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -45,10 +45,7 @@ def progress_display() -> Iterator[ProgressDisplay]:
     is_live = console.is_terminal and not console.is_jupyter
     columns = SpinnerColumn(), BarColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, console=console, transient=True, disable=not is_live)
-    if bar.disable:
-        yield ProgressDisplay(bar)
-        return
-    with bar:
+    with bar if is_live else nullcontext():
         yield ProgressDisplay(bar)
 
 

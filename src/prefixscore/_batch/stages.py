@@ -1,7 +1,7 @@
 """A part's two stages: it is read, then it is scored and stored."""
 
 import gc
-import json
+import pickle
 import threading
 import time
 from collections import Counter
@@ -16,7 +16,6 @@ import pyarrow as pa
 from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.totals import Totals, totals_of
-from prefixscore._engine.trie.fans import Method
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
@@ -99,8 +98,7 @@ class PartScorer(Scorer):
         with self._reporting:
             totals.tokens = Counter(asdict(self.stats)) - self._reported
             self._reported += totals.tokens
-        fields = vars(totals) | {"method": asdict(totals.method)}
-        return pa.table({"part": [part], "totals": [json.dumps(fields)]})
+        return pa.table({"part": [part], "totals": pa.array([pickle.dumps(totals)], _PACKED)})
 
 
 def part_of(table: pa.Table) -> int:
@@ -110,5 +108,4 @@ def part_of(table: pa.Table) -> int:
 
 
 def read_receipt(receipt: pa.Table) -> tuple[int, Totals]:
-    fields = json.loads(receipt["totals"][0].as_py())
-    return part_of(receipt), Totals(**fields | {"method": Method(**fields["method"])})
+    return part_of(receipt), pickle.loads(receipt["totals"][0].as_py())

@@ -8,6 +8,7 @@ import pkgutil
 import signal
 import sys
 from collections import deque
+from functools import cache
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -20,7 +21,9 @@ from prefixscore._model import quiet_libraries
 _log = logging.getLogger(__name__)
 
 
-def build_app() -> typer.Typer:
+@cache
+def command_line() -> Any:
+    """The parser of all the commands."""
     app = typer.Typer(
         help="Score candidates after a prompt, never computing a shared prefix twice.",
         no_args_is_help=True,
@@ -31,7 +34,7 @@ def build_app() -> typer.Typer:
     app.callback()(_options)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
-    return app
+    return typer.main.get_command(app)
 
 
 def _print_version(asked: bool) -> None:
@@ -78,9 +81,8 @@ class _Once(logging.Filter):
 def run(arguments: list[str]) -> int:
     """Run one command line, and give its exit status."""
     try:
-        command = typer.main.get_command(build_app())
-        _warn_of_repeats(command, arguments)
-        command(arguments, prog_name="prefixscore")
+        _warn_of_repeats(command_line(), arguments)
+        command_line()(arguments, prog_name="prefixscore")
     except (UsageError, RunError) as error:
         print(f"prefixscore: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

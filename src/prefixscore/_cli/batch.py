@@ -26,7 +26,7 @@ SettingsFile = Annotated[
 
 
 def run_batch(
-    source: str, output: str | None, model: ModelOptions, task: Task[Any], job: JobOptions
+    source: Input, output: Output, model: ModelOptions, task: Task[Any], job: JobOptions
 ) -> None:
     """Run a job, and print its summary. Raises unless it succeeded."""
     if output is None and not job.preview:

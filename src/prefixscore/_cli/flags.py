@@ -13,6 +13,7 @@ from prefixscore._errors import RowError, UsageError
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._labels.gold import parse_labels
 from prefixscore._options import flag
+from prefixscore._run import read_option_files
 from prefixscore._text.escapes import read_typed
 from prefixscore._text.nested import parse_nested
 
@@ -40,17 +41,16 @@ _WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
 }
 # A newline is hard to type in a shell, so these options take `\n` and `\t`.
 _WITH_ESCAPES = ("template", "baseline", "candidate", "candidate_prefix", "candidate_suffix")
-_TEMPLATE_FILE = inspect.Parameter(
-    "template_file",
-    inspect.Parameter.KEYWORD_ONLY,
-    default=None,
-    annotation=Annotated[
-        str | None, typer.Option(metavar="FILE", help="The template, exactly as this file has it.")
-    ],
-)
+# These options get a flag such as `--template-file`, with this help.
+_IN_FILES = {
+    "template": "The template, exactly as this file has it.",
+    "candidates": "The same candidates for every row: one a line, or a JSON list.",
+    "questions": "The same questions for every row, as a JSON list.",
+}
+_keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
 
 
-def _as_python_takes(given: dict[str, Any], encoding: str | None) -> dict[str, Any]:
+def _as_python_takes(given: dict[str, Any]) -> dict[str, Any]:
     for key, (_, _, _, parse) in _WRITTEN_OTHERWISE.items():
         if given.get(key) is not None:
             given[key] = parse(given[key])
@@ -58,21 +58,19 @@ def _as_python_takes(given: dict[str, Any], encoding: str | None) -> dict[str, A
         read = functools.partial(read_typed, flag(key))
         if typed := given.get(key):
             given[key] = read(typed) if isinstance(typed, str) else list(map(read, typed))
-    if (path := given.pop(_TEMPLATE_FILE.name, None)) is not None:
-        if given["template"] is not None:
-            raise UsageError("give either --template or --template-file, not both")
-        given["template"] = read_text(path, encoding)
     return given
 
 
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_flags(command: Callable[..., None], **narrowed: type) -> Callable[..., None]:
     """Turn each parameter that is typed as a dataclass into flags for that class's options.
 
-    For a list of a dataclass, the first flag may be repeated, and each value makes one item.
+    `narrowed` gives a parameter a class in place of its declared one. For a list of a dataclass,
+    the first flag may be repeated, and each value makes one item.
     """
     own = inspect.signature(command).parameters
     lists = {name for name, p in own.items() if get_origin(p.annotation) is list}
     kinds = {n: get_args(p.annotation)[0] if n in lists else p.annotation for n, p in own.items()}
+    kinds |= narrowed
     groups: dict[str, Any] = {name: kind for name, kind in kinds.items() if is_dataclass(kind)}
     plain = [p for name, p in own.items() if name not in groups]
     flags = {name: list(_flags(group, repeated=name in lists)) for name, group in groups.items()}
@@ -81,7 +79,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def call(**values: Any) -> None:
         built, encoding = {}, values.get("encoding")
         for name, group in groups.items():
-            given = _as_python_takes({p.name: values.pop(p.name) for p in flags[name]}, encoding)
+            given = _as_python_takes({p.name: values.pop(p.name) for p in flags[name]})
+            read_option_files(group, given, encoding, flag)
             if name in lists:
                 first = flags[name][0].name
                 built[name] = [group(**given | {first: value}) for value in given[first]]
@@ -109,11 +108,8 @@ def _flags(group: Any, *, repeated: bool) -> Iterator[inspect.Parameter]:
             declared = typer.Option(
                 name, help=field.metadata["help"], metavar=metavar, show_default=bool(field.default)
             )
-            yield inspect.Parameter(
-                field.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=inspect.Parameter.empty if field.default is MISSING else field.default,
-                annotation=Annotated[kind, declared],
-            )
-            if field.name == "template":
-                yield _TEMPLATE_FILE
+            default = inspect.Parameter.empty if field.default is MISSING else field.default
+            yield _keyword(field.name, default=default, annotation=Annotated[kind, declared])
+        if field.name in _IN_FILES:
+            file = Annotated[str | None, typer.Option(metavar="FILE", help=_IN_FILES[field.name])]
+            yield _keyword(f"{field.name}_file", default=None, annotation=file)

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any
 from unittest import mock
 
@@ -15,7 +15,7 @@ from ray.serve import metrics
 from ray.serve.config import BackpressureConfig
 from ray.serve.context import _get_global_client
 
-from prefixscore._batch.job import JobOptions
+from prefixscore._batch.options import JobOptions
 from prefixscore._cluster import serving_proxy
 from prefixscore._cluster.pool import plan_pool
 from prefixscore._cluster.worker import settle
@@ -23,8 +23,14 @@ from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import RunError, UsageError
 from prefixscore._http.app import build_app
 from prefixscore._http.metrics import Metrics
-from prefixscore._http.options import Endpoint, Limits, ServeOptions, api_key_from_environment
+from prefixscore._http.options import (
+    Endpoint,
+    RequestLimits,
+    ServeOptions,
+    api_key_from_environment,
+)
 from prefixscore._model import ModelOptions
+from prefixscore._options import taken
 
 _APPLICATION = "prefixscore"
 # A replica with a full queue must still take requests, to answer /health and to send its 429s.
@@ -42,10 +48,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
     """The Serve application, from the flags of `prefixscore serve` with `_` in place of `-`."""
     rest = dict(arguments)
     names = rest.pop("model", [])
-    model, options, limits = (
-        {field.name: rest.pop(field.name) for field in fields(group) if field.name in rest}
-        for group in (ModelOptions, ServeOptions, Limits)
-    )
+    model, options, limits = (taken(g, rest) for g in (ModelOptions, ServeOptions, RequestLimits))
     if rest:
         raise UsageError(f"unknown application arguments: {', '.join(rest)}")
     # On the command line of `serve run`, every value is text.
@@ -55,7 +58,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
             for name in ([names] if isinstance(names, str) else names)
         ],
         TypeAdapter(ServeOptions).validate_python(options),
-        TypeAdapter(Limits).validate_python(limits),
+        TypeAdapter(RequestLimits).validate_python(limits),
     )
     return _deployment(endpoint).bind(endpoint)
 

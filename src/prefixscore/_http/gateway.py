@@ -29,11 +29,7 @@ class Gateway:
     """
 
     def __init__(
-        self,
-        app: ASGIApp,
-        endpoint: Endpoint,
-        traces: Traces | None,
-        metrics: Metrics,
+        self, app: ASGIApp, endpoint: Endpoint, traces: Traces | None, metrics: Metrics
     ) -> None:
         self._app = app
         self._limits, self._key = endpoint.limits, endpoint.api_key

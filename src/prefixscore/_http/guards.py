@@ -9,7 +9,7 @@ import pyarrow as pa
 from fastapi import HTTPException, Request
 from pydantic_core import from_json
 
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
 
 _SECONDS_FOR_A_BODY = 60
 _COMPRESSIONS = ("gzip", "zstd")  # typesafe-sdk sends zstd whenever it is able to
@@ -26,7 +26,7 @@ def check_key(request: Request, key: str | None) -> None:
     raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
-async def read_body(request: Request, limits: Limits) -> bytes:
+async def read_body(request: Request, limits: RequestLimits) -> bytes:
     """The body, decompressed. Reading stops as soon as it is known to be too large."""
     declared = request.headers.get("content-length", "")
     _check_length(int(declared) if declared.isdecimal() else 0, limits)
@@ -43,7 +43,7 @@ async def read_body(request: Request, limits: Limits) -> bytes:
     return plain.removeprefix(codecs.BOM_UTF8)  # PowerShell saves files with one
 
 
-def parse_body(body: bytes, limits: Limits) -> dict[str, Any]:
+def parse_body(body: bytes, limits: RequestLimits) -> dict[str, Any]:
     """Stricter than `json`, which lets in NaN and half surrogates that no reply could echo."""
     too_deep = f"the body is nested more than {limits.max_json_depth} deep (--max-json-depth)"
     try:
@@ -66,12 +66,12 @@ def parse_body(body: bytes, limits: Limits) -> dict[str, Any]:
     raise HTTPException(400, too_deep)
 
 
-def _check_length(length: int, limits: Limits) -> None:
+def _check_length(length: int, limits: RequestLimits) -> None:
     if length > limits.body_bytes:
         raise HTTPException(413, f"the body is over {limits.max_body_mb:g} MiB (--max-body-mb)")
 
 
-def _decompress(body: bytes, encoding: str, limits: Limits) -> bytes:
+def _decompress(body: bytes, encoding: str, limits: RequestLimits) -> bytes:
     if encoding not in _COMPRESSIONS:
         raise HTTPException(400, f"Content-Encoding must be {' or '.join(_COMPRESSIONS)}")
     try:

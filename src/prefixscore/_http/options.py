@@ -14,7 +14,7 @@ API_KEY_VARIABLE = "PREFIXSCORE_API_KEY"
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     max_body_mb: float = option(8, minimum=0.001, help="The largest request body, in MiB.")
     max_candidates: int = option(16384, minimum=1, help="Candidates or options in one request.")
     max_path_chars: int = option(
@@ -59,7 +59,7 @@ class Endpoint:
     models: list[ModelOptions]
     """The first is the default."""
     options: ServeOptions = field(default_factory=ServeOptions)
-    limits: Limits = field(default_factory=Limits)
+    limits: RequestLimits = field(default_factory=RequestLimits)
     api_key: str | None = field(default_factory=api_key_from_environment, repr=False)
 
     def __post_init__(self) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from fastapi import HTTPException
 from pydantic_core import to_json
 
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
 from prefixscore._http.tasks import ServedScorer
+from prefixscore._options import flag
 from prefixscore._text.messages import holds_messages
 from prefixscore._text.tokenizer import Tokenizer
 
@@ -27,39 +28,26 @@ def length_of(value: object) -> int:
     return len(value) if isinstance(value, str | list) else 0
 
 
-def check_count(field: str, count: int, limits: Limits) -> None:
-    if count > limits.max_candidates:
-        raise HTTPException(
-            400,
-            f"{field}: {count} candidates, but the limit is {limits.max_candidates} "
-            "(--max-candidates)",
-        )
+def check_count(field: str, count: int, limits: RequestLimits) -> None:
+    _check(400, f"{field}: {count} candidates", count, limits, "max_candidates")
 
 
-def check_characters(field: str, characters: int, limits: Limits) -> None:
+def check_characters(field: str, characters: int, limits: RequestLimits) -> None:
     """Each path holds the whole prompt, so a small body can stand for a great deal of text."""
-    if characters > limits.max_path_chars:
-        raise HTTPException(
-            413,
-            f"{field}: with what precedes each, they come to {characters} characters, but the "
-            f"limit is {limits.max_path_chars} (--max-path-chars)",
-        )
+    found = f"{field}: with what precedes each, they come to {characters} characters"
+    _check(413, found, characters, limits, "max_path_chars")
 
 
-def check_messages(field: str, chat: object, limits: Limits) -> None:
+def check_messages(field: str, chat: object, limits: RequestLimits) -> None:
     """A chat template may take more than linear time, and no render can be interrupted."""
     if isinstance(chat, str):
         chat = _WRITTEN_ROLE.findall(chat) if holds_messages(chat) else []
-    if isinstance(chat, list) and len(chat) > limits.max_messages:
-        raise HTTPException(
-            400,
-            f"{field}: {len(chat)} messages, but the limit is {limits.max_messages} "
-            "(--max-messages)",
-        )
+    if isinstance(chat, list):
+        _check(400, f"{field}: {len(chat)} messages", len(chat), limits, "max_messages")
 
 
 def check_reply(
-    field: str, texts: Sequence[Any], rivals: int, tokenizer: Tokenizer, limits: Limits
+    field: str, texts: Sequence[Any], rivals: int, tokenizer: Tokenizer, limits: RequestLimits
 ) -> None:
     """The reply is to list every token of these texts or ids, each with its rivals."""
     most = limits.max_reply_logprobs // (1 + rivals)
@@ -83,6 +71,11 @@ def check_longest(texts: Mapping[str, Any], scorer: ServedScorer) -> None:
             f"too long: {longest} has more than {context} tokens, "
             f"and the model's context is {context}",
         )
+
+
+def _check(status: int, found: str, size: int, limits: RequestLimits, name: str) -> None:
+    if size > (most := getattr(limits, name)):
+        raise HTTPException(status, f"{found}, but the limit is {most} ({flag(name)})")
 
 
 def _has_more_tokens(texts: Sequence[Any], most: int, tokenizer: Tokenizer) -> bool:

@@ -99,13 +99,9 @@ def _leading(value: Any) -> Any:
     """`value` itself if it is small, or else as many of its first items as fit."""
     if not isinstance(value, list | dict):
         return value if len(to_json(value)) <= _BYTES_PER_FIELD else _opening(value)
-    size = 0
-    for count, item in enumerate(value.items() if isinstance(value, dict) else value):
-        size += len(to_json(item)) + 1
+    items = value.items() if isinstance(value, dict) else value
+    sizes = itertools.accumulate(len(to_json(item)) + 1 for item in items)
+    for count, size in enumerate(sizes):
         if size > _BYTES_PER_FIELD:
-            return (
-                dict(itertools.islice(value.items(), count))
-                if isinstance(value, dict)
-                else value[:count]
-            )
+            return type(value)(itertools.islice(items, count))
     return value

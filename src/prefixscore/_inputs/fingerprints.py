@@ -5,8 +5,9 @@ from collections.abc import Collection
 from itertools import islice
 
 from prefixscore._inputs.locations import Location
-from prefixscore._inputs.scan import Inputs, Stamp, check_unchanged, reading
+from prefixscore._inputs.scan import Inputs
 from prefixscore._inputs.spread import Spread
+from prefixscore._inputs.watching import Stamp, watching
 
 IN_RANGES = "ranges:"
 """Marks the SHA-256 of the hexadecimal SHA-256 of each range, joined."""
@@ -34,13 +35,10 @@ def _pieces(location: Location, stamp: Stamp, whole: bool) -> list[_Piece]:
 
 def _digest(piece: _Piece) -> str:
     (location, stamp, span), digest = piece, hashlib.sha256()
-    try:
-        with reading(location), location.fs.open_input_file(location.path) as file:
-            file.seek(span.start)
-            for at in span[::_READ_BYTES]:
-                digest.update(file.read(min(_READ_BYTES, span.stop - at)))
-    finally:
-        check_unchanged([(location, stamp)])
+    with watching([(location, stamp)]), location.fs.open_input_file(location.path) as file:
+        file.seek(span.start)
+        for at in span[::_READ_BYTES]:
+            digest.update(file.read(min(_READ_BYTES, span.stop - at)))
     return digest.hexdigest()
 
 

@@ -1,22 +1,18 @@
 """All of an INPUT, checked before any work starts, as one run of rows cut into parts."""
 
-import csv
 import logging
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice
-from lzma import LZMAError
-from tarfile import TarError
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._errors import UsageError, first_line
+from prefixscore._errors import UsageError
 from prefixscore._inputs.columns import conform, unify
 from prefixscore._inputs.formats import ANY_TEXT, FORMATS, Scan, scanner_for
 from prefixscore._inputs.formats.delimited import DelimitedShard
@@ -24,10 +20,11 @@ from prefixscore._inputs.formats.parquet import scan_parquet
 from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
 from prefixscore._inputs.formats.webdataset import scan_tar
 from prefixscore._inputs.layouts import Layout, find_layout
-from prefixscore._inputs.locations import SHARE_ADVICE, InputFile, Location
+from prefixscore._inputs.locations import InputFile, Location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.splits import chosen_splits
 from prefixscore._inputs.spread import Spread, in_threads
+from prefixscore._inputs.watching import Stamp, reading, watching
 from prefixscore._table.column_names import loose, splits_of
 from prefixscore._table.rows import READ_ERROR
 from prefixscore._table.schema import check_columns, check_unused, input_columns
@@ -35,9 +32,6 @@ from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 8
-_UNREADABLE = OSError, EOFError, ValueError, RecursionError, csv.Error, LZMAError, TarError
-
-Stamp = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -46,15 +40,6 @@ class ScannedFile:
     shard: Shard
     stamps: list[tuple[Location, Stamp]]
     """Of the file and any that goes with it, from before the scan."""
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """What is read within this is what was scanned, or else this raises."""
-        try:
-            with reading(self.file.location):
-                yield
-        finally:
-            check_unchanged(self.stamps)
 
     @property
     def schema(self) -> pa.Schema:
@@ -130,7 +115,7 @@ class RowReader:
         pieces, row = [], rows.start
         while row < rows.stop:
             index, _ = self._inputs.locate(row)
-            with self._inputs.files[index].reading():
+            with watching(self._inputs.files[index].stamps):
                 while row < (stop := min(rows.stop, self._inputs.starts[index + 1])):
                     self._advance_to(row)
                     pieces.append(self._ahead.slice(row - self._position, stop - row))
@@ -217,11 +202,8 @@ class _Unscanned:
     stamps: list[tuple[Location, Stamp]]
 
     def scanned(self, wanted: Wanted) -> ScannedFile:
-        try:
-            with reading(self.file.location):
-                return ScannedFile(self.file, self.scan(self.file.location, wanted), self.stamps)
-        finally:
-            check_unchanged(self.stamps)
+        with watching(self.stamps):
+            return ScannedFile(self.file, self.scan(self.file.location, wanted), self.stamps)
 
 
 def _scan_all(layout: Layout, wanted: Wanted, spread: Spread) -> list[ScannedFile | None]:
@@ -234,10 +216,8 @@ def _scan_all(layout: Layout, wanted: Wanted, spread: Spread) -> list[ScannedFil
         if scanned:
             whole, rows = scanned.shard, min(scanned.shard.rows, left)
             size = whole.decoded_bytes * rows // max(whole.rows, 1)
-            scanned, left = (
-                replace(scanned, shard=replace(whole, rows=rows, decoded_bytes=size)),
-                left - rows,
-            )
+            scanned = replace(scanned, shard=replace(whole, rows=rows, decoded_bytes=size))
+            left -= rows
         scans.append(scanned)
         if not left:
             break
@@ -287,26 +267,3 @@ def _identify(layout: Layout, file: InputFile) -> _Unscanned:
                 raise UsageError(f"cannot read {location}: there is no such file")
             stamps.append((location, stamp))
     return _Unscanned(file, scan, stamps)
-
-
-def check_unchanged(stamps: list[tuple[Location, Stamp]]) -> None:
-    for location, then in stamps:
-        with reading(location):
-            now = location.stamp()
-        if now is None:
-            raise UsageError(f"{location} is gone, or a worker cannot see it; {SHARE_ADVICE}")
-        if now != then:
-            raise UsageError(
-                f"{location} changed while the job was running. Nothing from the new version was "
-                "stored: restore the file to resume, or pass --overwrite to start afresh"
-            )
-
-
-@contextmanager
-def reading(location: Location) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except (*_UNREADABLE, pa.ArrowException) as error:
-        raise UsageError(f"cannot read {location}: {first_line(error)}") from error

@@ -1,25 +1,30 @@
-from dataclasses import replace
+"""`fit`: a batch job encodes the rows, and a head is then fitted on its output."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
+import pyarrow as pa
 import typer
 
 from prefixscore._batch.options import JobOptions
+from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.batch import Input, run_batch
-from prefixscore._cli.commands.decide import QuestionsFile
 from prefixscore._cli.flags import with_flags
-from prefixscore._errors import UsageError
+from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
 from prefixscore._labels.calibration import Quality
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
-from prefixscore.tasks._decide.fitting.labelling import settle_gold
-from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS
-from prefixscore.tasks._decide.questions_file import read_questions
+from prefixscore.tasks._decide.fitting.labelling import Labelling, settle_gold
+from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS, read_head_folder
 
 _VECTORS = "vectors"
+_BACKBONE = ("model", "revision", "adapter", "adapter_revision", "dtype")
 
 
 def register(app: typer.Typer) -> None:
@@ -32,7 +37,6 @@ def fit(
     model: ModelOptions,
     task: EncodeTask,
     job: JobOptions,
-    questions_file: QuestionsFile = None,
     vectors: Annotated[
         str | None,
         typer.Option(help="A folder or URL for the encoded rows. Default: HEAD_DIR/vectors."),
@@ -43,17 +47,13 @@ def fit(
     vectors = vectors or str(folder.location / _VECTORS)
     stored = OutputFolder(parse_location(vectors))
     _check_free(folder, stored, overwrite=job.overwrite)
-    task = replace(task, questions=read_questions(questions_file, job.encoding))
     if job.preview:
         return run_batch(source, vectors, model, task, job)
     inputs = scan_inputs(parse_location(source), task, stored.location, options=job)
     labelling = settle_gold(inputs.tables(), task)
     run_batch(source, vectors, model, task, job)
-
-    from prefixscore._cli.fitting import fit_head  # imports torch
-
     print()
-    description = fit_head(stored, folder, labelling, refit=job.overwrite)
+    description = _fit_head(stored, folder, labelling, refit=job.overwrite)
     print(aligned([*_report_lines(description), ("Head", head_dir)]))
 
 
@@ -71,6 +71,46 @@ def _check_free(folder: OutputFolder, vectors: OutputFolder, *, overwrite: bool)
         raise UsageError(f"{where} holds {others[0]}; choose a new or empty folder for the head")
     if DESCRIPTION in names and vectors.read_manifest() is None:
         raise UsageError(f"{where} already holds a head; pass --overwrite to replace it")
+
+
+def _fit_head(
+    vectors: OutputFolder, folder: OutputFolder, labelling: Labelling, *, refit: bool
+) -> dict[str, Any]:
+    """Fit a head and save it, unless `folder` has the head of these vectors. Gives `head.json`."""
+    from prefixscore.tasks._decide.fitting.fit import fitted_files  # imports torch
+
+    manifest = vectors.read_manifest()
+    if manifest is None:
+        raise RunError(f"the vectors in {vectors.location} are gone")
+    origin = {"job": manifest.job_id, "gold": labelling.note}
+    with folder.locked():
+        if refit or not _holds_head_of(folder, origin):
+            backbone = {name: getattr(manifest, name) for name in _BACKBONE}
+            files = fitted_files(_parts(vectors, manifest), labelling.task, backbone, origin)
+            folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
+            for name, content in files.items():
+                folder.write(name, content)
+        return _description(folder)
+
+
+def _description(folder: OutputFolder) -> Any:
+    return json.loads(Path(folder.location.path, DESCRIPTION).read_bytes())
+
+
+def _holds_head_of(folder: OutputFolder, origin: dict[str, str]) -> bool:
+    try:
+        read_head_folder(folder.location.path).check_weights()
+        report = _description(folder)["report"]
+        return all(report[key] == origin[key] for key in origin)
+    except (OSError, ValueError, KeyError, TypeError):  # a damaged head is fitted again
+        return False
+
+
+def _parts(vectors: OutputFolder, manifest: Manifest) -> Iterator[pa.Table]:
+    for part in range(manifest.parts):
+        if (table := vectors.read_part(manifest, part)) is None:
+            raise RunError(f"part {part} in {vectors.location} is gone; run the command again")
+        yield table
 
 
 def _report_lines(description: dict[str, Any]) -> list[tuple[str, str]]:

@@ -14,7 +14,7 @@ from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.flags import with_flags
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
-from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, Limits, ServeOptions
+from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, RequestLimits, ServeOptions
 from prefixscore._http.tasks import ANY_QUESTION
 from prefixscore._model import Model, ModelOptions
 from prefixscore.tasks._decide.head_files import read_head_folder
@@ -34,7 +34,7 @@ def register(app: typer.Typer) -> None:
 def serve(
     models: list[ModelOptions],
     options: ServeOptions,
-    limits: Limits,
+    limits: RequestLimits,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     metrics_port: Annotated[

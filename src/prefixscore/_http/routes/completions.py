@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, HTTPException, Response
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, Field, SkipValidation
 from pydantic_core import to_json
 
 from prefixscore._engine.trie.fans import Stats
@@ -16,7 +16,8 @@ from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog, ServedModel
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Body, example
 from prefixscore._http.tasks import ServedScorer
 from prefixscore._http.threads import in_thread
 from prefixscore._text.spelling import Speller
@@ -37,10 +38,7 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
 _ONLY_FOR_A_NEW_TOKEN = ("temperature", "stop")
 
 
-class Common(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    model: str | None = None
+class Common(Body):
     max_tokens: Count | None = Field(None, description="0 or 1. A new token is the likeliest.")
     temperature: float | None = None
     n: int | None = None
@@ -68,11 +66,7 @@ class Common(BaseModel):
 
 
 class CompletionBody(Common):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"prompt": "It is late", "echo": True, "logprobs": 1, "max_tokens": 0}]
-        }
-    )
+    model_config = example(prompt="It is late", echo=True, logprobs=1, max_tokens=0)
 
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
     echo: bool | None = None
@@ -82,11 +76,7 @@ class CompletionBody(Common):
 
 
 class ChatBody(Common):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"messages": [{"role": "user", "content": "Late?"}], "max_tokens": 1}]
-        }
-    )
+    model_config = example(messages=[{"role": "user", "content": "Late?"}], max_tokens=1)
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
@@ -113,7 +103,7 @@ class Completion(BaseModel):
     usage: dict[str, Any]
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for("openai")
 
     @router.post("/v1/completions", response_model=Completion)
@@ -241,11 +231,9 @@ def _by_name(
 def _new_token(tokenizer: Tokenizer, reading: Reading) -> tuple[str, str]:
     """Its text, and the reason to finish."""
     token = int(reading.top[-1, 1, 0])
-    return (
-        ("", "stop")
-        if token == tokenizer.hf.eos_token_id
-        else (tokenizer.speller.alone(token), "length")
-    )
+    if token == tokenizer.hf.eos_token_id:
+        return "", "stop"
+    return tokenizer.speller.alone(token), "length"
 
 
 def _chat_token(speller: Speller, token: int, log_prob: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from prefixscore._errors import RowError, or_raise
 from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
 from prefixscore._http.tasks import ServedScorer
 from prefixscore.tasks._decide.answers import Decision
 from prefixscore.tasks._decide.questions import parse_questions, parse_state
@@ -32,7 +32,7 @@ class Decided:
     """With each state counted once. It depends on neither the cache nor the batch."""
 
 
-def counting_options(limits: Limits) -> Any:
+def counting_options(limits: RequestLimits) -> Any:
     """A route's dependency, so that it runs before the questions are validated one by one."""
 
     async def check(request: Request) -> None:
@@ -48,7 +48,7 @@ def counting_options(limits: Limits) -> Any:
 
 
 async def decide(
-    served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: Limits
+    served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: RequestLimits
 ) -> Decided:
     """Answer each state's questions. An error begins with the state's key."""
     jobs: dict[str, Job] = {}

@@ -4,20 +4,15 @@ import time
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Lenient, example
 from prefixscore._http.routes.decisions import Content, counting_options, decide
-from prefixscore._http.routes.unknown import unknown_fields
 from prefixscore.tasks import DecideTask
-
-_EXAMPLE: dict[str, Any] = {
-    "state": "The parcel is nine days late.",
-    "questions": [{"id": "team", "question": "Which team?", "options": ["billing", "shipping"]}],
-}
 
 
 class Question(TypedDict, total=False):
@@ -30,9 +25,7 @@ class Question(TypedDict, total=False):
     levels: list[SkipValidation[str | float | dict[str, Any] | list[Any]]]
 
 
-class Asked(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
-
+class Asked(Lenient):
     id: str | int | None = None
     state: Content | None = None
     questions: list[SkipValidation[Question]] | None = None
@@ -41,7 +34,10 @@ class Asked(BaseModel):
 class EvaluateBody(Asked):
     """Either `state` and `questions`, or several of those under `requests`."""
 
-    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+    model_config = example(
+        state="The parcel is nine days late.",
+        questions=[{"id": "team", "question": "Which team?", "options": ["billing", "shipping"]}],
+    )
 
     model: str | None = None
     requests: Annotated[list[Asked], Field(min_length=1, fail_fast=True)] | None = None
@@ -72,7 +68,7 @@ class EvaluateReply(TypedDict):
     usage: Usage
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for()
 
     @router.post("/api/evaluate", dependencies=[counting_options(limits)])
@@ -87,8 +83,8 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
             f"requests.{index}: " if body.requests else "": (request.state, request.questions)
             for index, request in enumerate(requests)
         }
-        common = unknown_fields(body, DecideTask) if body.requests else []
-        ignored = [common + unknown_fields(request, DecideTask) for request in requests]
+        common = body.unknown_fields(DecideTask) if body.requests else []
+        ignored = [common + request.unknown_fields(DecideTask) for request in requests]
         decided = await decide(served, asked, limits)
 
         found, tokens = decided.decisions, decided.tokens

@@ -3,50 +3,45 @@
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from prefixscore._http import sizes
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Body, Strict, example
 from prefixscore._http.routes.decisions import confidence, counting_options, decide
 from prefixscore.tasks._decide.questions import Answer
 
 Parts = str | list[dict[str, Any]]
-_EXAMPLE: dict[str, Any] = {
-    "input": "I was charged twice.",
-    "questions": [{"type": "predicate", "instructions": "Is this about billing?"}],
-}
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-
-class Choice(_Strict):
+class Choice(Strict):
     value: str | bool
     description: str | None = None
 
 
-class Level(_Strict):
+class Level(Strict):
     label: str
     description: str | None = None
 
 
-class TypedQuestion(_Strict):
+class TypedQuestion(Strict):
     type: Literal["predicate", "choice", "score"]
     instructions: Parts
     name: str | None = None
-    choices: list[Choice] = []
-    levels: list[Level] = []
+    choices: list[Choice] = Field([])
+    levels: list[Level] = Field([])
 
 
-class DecisionsBody(_Strict):
-    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+class DecisionsBody(Body):
+    model_config = example(
+        input="I was charged twice.",
+        questions=[{"type": "predicate", "instructions": "Is this about billing?"}],
+    )
 
-    model: str | None = None
     input: Parts
     questions: Annotated[list[TypedQuestion], Field(min_length=1, fail_fast=True)]
     # These say only how OpenAI would cache or attribute the call.
@@ -62,7 +57,7 @@ class DecisionsReply(TypedDict):
     warnings: NotRequired[list[str]]
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for("openai")
 
     @router.post("/v1/decisions", dependencies=[counting_options(limits)])

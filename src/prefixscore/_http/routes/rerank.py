@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Request
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from prefixscore._errors import or_raise
@@ -13,7 +13,8 @@ from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.errors import route_of, router_for
 from prefixscore._http.models import Catalog
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Body, example
 from prefixscore._http.tasks import ServedReranking, ServedScorer
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks import RerankTask
@@ -22,16 +23,9 @@ Most = Annotated[int, Field(ge=0, description="0 sets no limit.")]
 Documents = Annotated[list[str | dict[str, Any]], Field(min_length=1, fail_fast=True)]
 
 
-class RerankBody(BaseModel):
-    model_config = ConfigDict(
-        strict=True,
-        extra="forbid",
-        json_schema_extra={
-            "examples": [{"query": "Italy's capital", "documents": ["Rome", "Oslo"]}]
-        },
-    )
+class RerankBody(Body):
+    model_config = example(query="Italy's capital", documents=["Rome", "Oslo"])
 
-    model: str | None = None
     query: str
     documents: Documents | str
     instruction: str | None = None
@@ -57,7 +51,7 @@ class RerankReply(TypedDict):
     usage: dict[str, int]
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for("cohere")
 
     @router.post("/rerank")

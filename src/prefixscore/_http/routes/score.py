@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException, Response
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import Field, SkipValidation
 from pydantic_core import to_json
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
 
@@ -13,8 +13,8 @@ from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
-from prefixscore._http.options import Limits
-from prefixscore._http.routes.unknown import unknown_fields
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Lenient, example
 from prefixscore._http.tasks import ServedScorer, ServedScores
 from prefixscore._http.threads import in_thread
 from prefixscore.tasks._score.results import CandidateScore, TokenScore
@@ -25,14 +25,8 @@ _TASK_OPTIONS = {"top_k", "top_logprobs", "normalize", "truncate"}
 _TASK_OPTIONS |= {"chat", "end_turn", "system", "chat_options", "chat_template"}
 
 
-class ScoreBody(BaseModel):
-    model_config = ConfigDict(
-        strict=True,
-        extra="allow",
-        json_schema_extra={
-            "examples": [{"prompt": "The capital of Italy is", "candidates": [" Rome", " Paris"]}]
-        },
-    )
+class ScoreBody(Lenient):
+    model_config = example(prompt="The capital of Italy is", candidates=[" Rome", " Paris"])
 
     model: str | None = None
     prompt: SkipValidation[str | list[int] | list[dict[str, Any]]]
@@ -82,13 +76,13 @@ class ScoreReply(TypedDict):
     usage: Stats
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for()
 
     @router.post("/api/score", response_model=ScoreReply)
     async def score(body: ScoreBody) -> Response:
         """The log-probability of each candidate after the prompt."""
-        served, ignored = catalog.find(body.model), unknown_fields(body, ServedScores)
+        served, ignored = catalog.find(body.model), body.unknown_fields(ServedScores)
         if body.chat_template is not None and not catalog.options.allow_chat_templates:
             cause = "a template is a program, which this server runs only under"
             raise HTTPException(400, f"chat_template: {cause} --allow-chat-templates")
@@ -130,7 +124,7 @@ def routes(catalog: Catalog, limits: Limits) -> APIRouter:
     return router
 
 
-def _check_size(body: ScoreBody, limits: Limits) -> None:
+def _check_size(body: ScoreBody, limits: RequestLimits) -> None:
     sizes.check_count("candidates", len(body.candidates), limits)
     prompts = {"prompt": body.prompt, "baseline": body.baseline}
     around = body.system, body.tools, body.chat_options, body.chat_template

@@ -3,15 +3,15 @@
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, Field, SkipValidation
 from typing_extensions import TypedDict
 
 from prefixscore._errors import RowError
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Lenient, example
 from prefixscore._http.routes.decisions import Content, confidence, counting_options, decide
-from prefixscore._http.routes.unknown import unknown_fields
 from prefixscore.tasks import DecideTask
 from prefixscore.tasks._decide.questions import Answer
 
@@ -21,10 +21,6 @@ _TYPES = {
     "choice": ("choice", "options", "Which option fits best?"),
     "score": ("score", "levels", "Which level fits best?"),
 }
-_EXAMPLE: dict[str, Any] = {
-    "state": "I was charged twice.",
-    "questions": {"billing": {"type": "noul", "instructions": "Is this about billing?"}},
-}
 
 
 class NamedQuestion(BaseModel):
@@ -33,9 +29,10 @@ class NamedQuestion(BaseModel):
     criteria: SkipValidation[dict[str, Content | None] | list[Content] | None] = None
 
 
-class SystemOneBody(BaseModel):
-    model_config = ConfigDict(
-        strict=True, extra="allow", json_schema_extra={"examples": [_EXAMPLE]}
+class SystemOneBody(Lenient):
+    model_config = example(
+        state="I was charged twice.",
+        questions={"billing": {"type": "noul", "instructions": "Is this about billing?"}},
     )
 
     model: str | None = None
@@ -51,13 +48,13 @@ class SystemOneReply(TypedDict):
     warnings: NotRequired[list[str]]
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for()
 
     @router.post("/v1/systemone", dependencies=[counting_options(limits)])
     async def system_one(body: SystemOneBody) -> SystemOneReply:
         """The decisions of /api/evaluate, for the typesafe-sdk package."""
-        served, ignored = catalog.find(body.model), unknown_fields(body, DecideTask)
+        served, ignored = catalog.find(body.model), body.unknown_fields(DecideTask)
         questions = [_our_question(name, asked) for name, asked in body.questions.items()]
         decided = await decide(served, {"": (body.state, questions)}, limits)
         [made] = decided.decisions

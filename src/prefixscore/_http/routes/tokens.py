@@ -3,34 +3,29 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
-from prefixscore._http.options import Limits
+from prefixscore._http.options import RequestLimits
+from prefixscore._http.routes.bodies import Body
 from prefixscore._http.threads import in_thread
 
 _LONGEST_TEXT = 1 << 21  # characters; tokenising takes hundreds of bytes for each
 
 
-class TokenizeBody(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    model: str | None = None
+class TokenizeBody(Body):
     prompt: Annotated[str, Field(max_length=_LONGEST_TEXT)]
     add_special_tokens: bool = True
 
 
-class DetokenizeBody(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    model: str | None = None
+class DetokenizeBody(Body):
     tokens: Annotated[
         list[Annotated[int, Field(ge=0)]], Field(max_length=_LONGEST_TEXT, fail_fast=True)
     ]
 
 
-def routes(catalog: Catalog, limits: Limits) -> APIRouter:
+def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     router = router_for("openai")
 
     @router.post("/tokenize")

@@ -12,14 +12,8 @@ import pyarrow as pa
 
 from prefixscore._inputs.columns import match_names
 from prefixscore._inputs.formats.shard import Shard, Wanted
-from prefixscore._inputs.formats.text import (
-    batched,
-    encoding_of,
-    is_damaged,
-    open_text,
-)
+from prefixscore._inputs.formats.text import batched, encoding_of, is_damaged, open_text
 from prefixscore._inputs.locations import Location
-from prefixscore._table.rows import READ_ERROR
 
 _LINES_SEARCHED_FOR_HEADER, _LONGEST_HEADER = 30, 1 << 18
 _LONGEST_CELL = 2**31 - 1
@@ -34,19 +28,15 @@ class DelimitedShard(Shard):
     quoted: bool = True
 
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
-        schema = self.schema.append(pa.field(READ_ERROR, pa.string()))
         for batch in batched(self.records(location), start):
-            rows = [self._row(*record) for record in batch]
-            yield pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
+            yield self.table(zip(*(self._row(*record) for record in batch), strict=True))
 
     def records(self, location: Location) -> Iterator[tuple[int, list[str], bool]]:
         """Each row that is not blank: its first line's number, its cells, and whether its quotes
         pair up. A row whose quotes do not is taken to be that line alone."""
         with open_text(location, self.encoding) as text:
-            lines, number = (
-                _Rereadable(islice(text, self.header_lines, None)),
-                self.header_lines + 1,
-            )
+            lines = _Rereadable(islice(text, self.header_lines, None))
+            number = self.header_lines + 1
             while True:
                 try:
                     for cells in self._reader(lines, quoted=self.quoted):
@@ -114,17 +104,16 @@ def scan_delimited(location: Location, wanted: Wanted) -> Shard:
     find = _without_header if wanted.no_header else _find_header
     header_lines, delimiter, names = find(lines, delimiters, wanted)
     spaced = len(names) > 1 and _is_spaced(lines[max(header_lines - 1, 0) :][:2], delimiter)
-    notes = {
-        guessed: guessed,
-        "There is a space after each delimiter in {}; dropping those.": spaced,
-        f"Skipping the lines above the header, which is line {header_lines} of {{}}.": header_lines
-        > 1,
-    }
+    notes = [guessed] if guessed else []
+    if spaced:
+        notes.append("There is a space after each delimiter in {}; dropping those.")
+    if header_lines > 1:
+        notes.append(f"Skipping the lines above the header, which is line {header_lines} of {{}}.")
     shard = DelimitedShard(
         rows=0,
         schema=pa.schema((name, pa.string()) for name in names),
         decoded_bytes=0,
-        notes=tuple(note for note, holds in notes.items() if note and holds),
+        notes=tuple(notes),
         spaced=spaced,
         encoding=encoding,
         delimiter=delimiter,

@@ -15,15 +15,10 @@ from typing import Any
 import pyarrow as pa
 
 from prefixscore._errors import UsageError
-from prefixscore._inputs.columns import Kind, as_field, match_names, merge, to_column
+from prefixscore._inputs.columns import Kind, as_field, match_names, merge
 from prefixscore._inputs.formats.json_documents import DECODER, document_rows
 from prefixscore._inputs.formats.shard import Shard, Wanted
-from prefixscore._inputs.formats.text import (
-    batched,
-    encoding_of,
-    is_damaged,
-    open_text,
-)
+from prefixscore._inputs.formats.text import batched, encoding_of, is_damaged, open_text
 from prefixscore._inputs.locations import Location
 from prefixscore._table.rows import READ_ERROR
 
@@ -47,15 +42,11 @@ class JsonShard(Shard):
     wanted: Wanted
 
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
-        schema = self.schema.append(pa.field(READ_ERROR, pa.string()))
+        keys = [*self.keys, READ_ERROR]
         for batch in batched(_Texts(location, self.encoding, self.wanted), start):
             records = [parse_record(place, text) for place, text in batch]
             batch.clear()
-            columns = [
-                to_column([record.pop(key, None) for record in records], field)
-                for key, field in zip([*self.keys, READ_ERROR], schema, strict=True)
-            ]
-            yield pa.Table.from_arrays(columns, schema=schema)
+            yield self.table([record.pop(key, None) for record in records] for key in keys)
 
 
 def scan_json(location: Location, wanted: Wanted) -> Shard:

@@ -1,13 +1,15 @@
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._inputs.columns import match_names
+from prefixscore._inputs.columns import match_names, to_column
 from prefixscore._inputs.locations import Location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._table.column_names import find_column
+from prefixscore._table.rows import READ_ERROR
 
 BATCH_ROWS = 1024
 
@@ -49,6 +51,11 @@ class Shard(ABC):
     @abstractmethod
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         """The rows from `start` on. A `READ_ERROR` column may mark those that are unreadable."""
+
+    def table(self, columns: Iterable[Sequence[Any]]) -> pa.Table:
+        """From the values of each of its columns, and last those of `READ_ERROR`."""
+        schema = self.schema.append(pa.field(READ_ERROR, pa.string()))
+        return pa.Table.from_arrays(list(map(to_column, columns, schema)), schema=schema)
 
 
 def from_row(batches: Iterable[pa.RecordBatch], start: int, names: list[str]) -> Iterator[pa.Table]:

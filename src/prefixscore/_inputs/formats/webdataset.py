@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._inputs.columns import as_field, to_column
+from prefixscore._inputs.columns import as_field
 from prefixscore._inputs.formats.json_rows import parse_record
 from prefixscore._inputs.formats.shard import Shard, Wanted
 from prefixscore._inputs.formats.text import UTF_8, batched, open_text
@@ -35,11 +35,9 @@ class TarShard(Shard):
         with open_text(self.labels, UTF_8) as lines:
             records = (parse_record("", line) for line in lines)
             labels = {str(record["id"]): record for record in records if "id" in record}
-        schema = _SCHEMA.append(pa.field(READ_ERROR, pa.string()))
         for batch in batched(_samples(location), start):
             rows = [self._row(key, data, labels.get(key)) for key, data in batch]
-            columns = [to_column([row.get(f.name) for row in rows], f) for f in schema]
-            yield pa.Table.from_arrays(columns, schema=schema)
+            yield self.table([row.get(key) for row in rows] for key in [*_SCHEMA.names, READ_ERROR])
 
     def _row(self, key: str, data: bytes | None, label: Any) -> dict[str, Any]:
         row = {"id": key, "label": label}

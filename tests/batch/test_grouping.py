@@ -10,6 +10,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -29,8 +30,8 @@ from tests.support import TEXT, near
 FLAGS = "--group-prefixes", "--rows-per-part=30", "--prefix-cache-mb=0"
 
 
-@pytest.fixture
-def shuffled(tmp_path):
+@pytest.fixture(scope="module")
+def shuffled(tmp_path_factory):
     """Twelve headers of twenty rows, in three files. Some rows are equal, and some are odd."""
     draw = random.Random(0)
     headers = [" ".join(draw.choices(TEXT.split(), k=60)) for _ in range(12)]
@@ -41,7 +42,7 @@ def shuffled(tmp_path):
         {"id": n, "prompt": prompt, "candidates": [" yes", " no"], "mixed": [n, "a", None][n % 3]}
         for n, prompt in enumerate(prompts)
     ]
-    (folder := tmp_path / "in").mkdir()
+    folder = tmp_path_factory.mktemp("in")
     for name, some in (("a", rows[:100]), ("b", rows[100:200])):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
     pq.write_table(
@@ -50,8 +51,18 @@ def shuffled(tmp_path):
     return folder
 
 
-def computed(run):
-    return int(re.search(r"([\d,]+) computed", run.out)[1].replace(",", ""))
+@pytest.fixture(scope="module")
+def grouped(shuffled, tiny_model, tmp_path_factory):
+    """The output and the summary of an undisturbed job with `FLAGS`."""
+    out = tmp_path_factory.mktemp("grouped")
+    flags = {"group_prefixes": True, "rows_per_part": 30, "prefix_cache_mb": 0, "no_ray": True}
+    return SimpleNamespace(
+        out=out, summary=str(prefixscore.run(shuffled, out, model=tiny_model, **flags))
+    )
+
+
+def computed(summary):
+    return int(re.search(r"([\d,]+) computed", summary)[1].replace(",", ""))
 
 
 def assert_same(out, other):
@@ -61,26 +72,25 @@ def assert_same(out, other):
     assert sorted(os.listdir(out)) == sorted(os.listdir(other))
 
 
-def test_grouping_shares_more_and_changes_only_the_order(score, shuffled, tmp_path):
-    plain = score(shuffled, *FLAGS[1:], output=tmp_path / "plain")
-    grouped = score(shuffled, *FLAGS)
-    assert "--group-prefixes leaves" in plain.out and "Hint" not in grouped.out
-    assert computed(grouped) < computed(plain) / 3
-    table, expected = pq.read_table(tmp_path / "out"), pq.read_table(tmp_path / "plain")
+def test_grouping_shares_more_and_changes_only_the_order(score, shuffled, grouped, tmp_path):
+    plain = score(shuffled, *FLAGS[1:])
+    assert "--group-prefixes leaves" in plain.out and "Hint" not in grouped.summary
+    assert computed(grouped.summary) < computed(plain.out) / 3
+    table, expected = pq.read_table(grouped.out), pq.read_table(tmp_path / "out")
     headers = [prompt[:-1] for prompt in table["prompt"].drop_null().to_pylist()]
     assert headers == sorted(headers) and table.schema.equals(expected.schema, check_metadata=True)
     assert table.sort_by("id").drop_columns("scores") == expected.drop_columns("scores")
     assert log_probs(table.sort_by("id")) == near(log_probs(expected))
-    assert "--group-prefixes was True" in score(shuffled).err
+    assert "--group-prefixes was True" in score(shuffled, output=grouped.out).err
 
 
-def test_there_is_no_hint_where_the_cache_or_the_order_does_the_work(score, shuffled, tmp_path):
+def test_there_is_no_hint_where_the_cache_or_the_order_does_the_work(
+    score, shuffled, grouped, tmp_path
+):
     assert "Hint" not in score(shuffled, FLAGS[1], output=tmp_path / "cached").out
-    score(shuffled, *FLAGS)
-    pq.write_table(
-        pq.read_table(tmp_path / "out").select(["prompt", "candidates"]), tmp_path / "in.parquet"
-    )
-    assert "Hint" not in score(tmp_path / "in.parquet", *FLAGS[1:], "--overwrite").out
+    in_order = pq.read_table(grouped.out, columns=["prompt", "candidates"])
+    pq.write_table(in_order, tmp_path / "in.parquet")
+    assert "Hint" not in score(tmp_path / "in.parquet", *FLAGS[1:]).out
 
 
 def test_a_prompt_of_no_columns_leaves_the_order_as_it_is(score, tmp_path):
@@ -104,9 +114,8 @@ def test_the_hints_sample_is_read_by_a_worker(score, shuffled, monkeypatch):
 
 @pytest.mark.parametrize("writes", [0, 2, 4, 5, 8])
 def test_a_job_that_dies_at_any_write_resumes_in_the_same_order(
-    writes, score, shuffled, tmp_path, monkeypatch
+    writes, score, shuffled, grouped, tmp_path, monkeypatch
 ):
-    score(shuffled, *FLAGS, output=tmp_path / "undisturbed")
     write, calls = OutputFolder.write, iter(range(99))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(grouping, "BATCH_ROWS", 60)
@@ -119,7 +128,7 @@ def test_a_job_that_dies_at_any_write_resumes_in_the_same_order(
     if writes == 8:  # a sorted file is lost too
         max((tmp_path / "out").glob(".prefixscore-*"), key=os.path.getsize).unlink()
     assert score(shuffled, *FLAGS).status == 0 and kept.items() <= written(tmp_path / "out").items()
-    assert_same(tmp_path / "out", tmp_path / "undisturbed")
+    assert_same(tmp_path / "out", grouped.out)
 
 
 def flip_a_bit(file):
@@ -143,9 +152,8 @@ SORT_DAMAGE = {
 
 
 def test_a_damaged_sort_is_made_again_and_a_sound_one_is_not(
-    score, shuffled, tmp_path, monkeypatch
+    score, shuffled, grouped, tmp_path, monkeypatch
 ):
-    score(shuffled, *FLAGS, output=tmp_path / "undisturbed")
     monkeypatch.setattr(grouping, "BATCH_ROWS", 60)
     monkeypatch.setattr(grouping, "_BYTES_IN_A_TABLE", 1)
     with monkeypatch.context() as patch:
@@ -161,12 +169,13 @@ def test_a_damaged_sort_is_made_again_and_a_sound_one_is_not(
         if damage:
             damage(runs, listing)
         assert score(shuffled, *FLAGS, output=out).status == 0 and len(sorts) == count, name
-        assert_same(out, tmp_path / "undisturbed")
+        assert_same(out, grouped.out)
 
 
 def test_ray_sorts_alike_though_a_worker_dies_and_the_driver_reads_no_rows(
     shared_ray, score, shuffled, tiny_model, tmp_path, monkeypatch
 ):
+    shuffled = shutil.copytree(shuffled, tmp_path / "in")  # it is changed below
     score(shuffled, *FLAGS, output=tmp_path / "alone")
     died = tmp_path / "died"
 

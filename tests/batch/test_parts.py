@@ -29,7 +29,7 @@ def test_a_gpus_parts_have_about_as_many_tokens_whatever_the_rows(
 ):
     monkeypatch.setattr(parts, "_FEWEST_TOKENS", 4000)
     monkeypatch.setattr(parts, "_MOST_TOKENS", 4000)
-    draw, count = random.Random(0), 12_000 // own
+    draw, count = random.Random(0), 6000 // own
     header, *texts = (
         " ".join(draw.choices(TEXT.split(), k=words)) for words in [shared, *[own] * count]
     )

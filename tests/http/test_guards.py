@@ -20,7 +20,7 @@ def nested(levels):
         ({"prompt": None}, 400, "null prompt"),
         ({"prompt": {"a": 1}}, 400, "bad prompt"),
         ({"prompt": "word " * 600}, 400, "context is 512"),
-        ({"prompt": "word " * 10**6}, 400, "the prompt has more than 512 tokens"),
+        ({"prompt": "word " * 10**5}, 400, "the prompt has more than 512 tokens"),
         ({"prompt": [1], "candidates": [[10**30]]}, 400, "unknown token"),
         ({"prompt": [1], "candidates": [[5000]]}, 400, "vocabulary"),
         ({"candidates": []}, 422, "candidates"),

@@ -32,15 +32,21 @@ def first_tab(browser, url):
 def page(first_tab, url):
     """The playground with its key entered. It must fetch nothing from elsewhere, nor throw."""
     window, fetched, thrown = first_tab.context, [], []
-    window.on("request", lambda request: fetched.append(request.url))
-    window.on("weberror", lambda error: thrown.append(error.error))
-    first_tab.evaluate("[localStorage, sessionStorage].forEach(s => s.removeItem('prefixscore'))")
+    listeners = {
+        "request": lambda request: fetched.append(request.url),
+        "weberror": lambda error: thrown.append(error.error),
+    }
+    for event, listener in listeners.items():
+        window.on(event, listener)
     first_tab.goto(url)
     first_tab.wait_for_selector("#model option", state="attached")
     yield first_tab
     first_tab.unroute_all()
     for other in window.pages[1:]:
         other.close()
+    first_tab.evaluate("[localStorage, sessionStorage].forEach(s => s.removeItem('prefixscore'))")
+    for event, listener in listeners.items():
+        window.remove_listener(event, listener)
     assert (thrown, [address for address in fetched if not address.startswith(url)]) == ([], [])
 
 
@@ -230,15 +236,6 @@ def test_characters_that_span_tokens_are_shown_whole(page):
     assert page.locator(".token").all_text_contents() == [" ", "日", "本", "😀"]
 
 
-def test_a_stopped_server_cannot_be_reached(browser, make_app, listening):
-    page = browser.new_page()
-    with listening(make_app()) as address:
-        page.goto(address)
-        page.wait_for_selector("#model option", state="attached")
-    run(page, "#error:not([hidden])")
-    expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")
-
-
 def test_a_slip_gets_a_sentence_at_its_field(page):
     for view, field, value, sentence in [
         ("Score", "candidates", "", "Enter at least one candidate."),
@@ -327,8 +324,10 @@ def test_documents_are_reranked(page, scorer):
     expect(page.locator("#saved")).to_contain_text(re.compile(r"Sharing saved [1-9]"))
 
 
-def test_a_fitted_head_is_named_and_starts_with_its_own_questions(browser, make_app, listening):
-    model, head, page = CASES / "decision_tiny", CASES / "head_v2", browser.new_page()
+def test_a_fitted_head_starts_with_its_own_questions_and_a_stopped_server_is_named(
+    first_tab, make_app, listening
+):
+    model, head, page = CASES / "decision_tiny", CASES / "head_v2", first_tab
     with listening(make_app(model, options=ServeOptions(head=str(head)))) as address:
         page.goto(address)
         page.check("#as-given")
@@ -340,3 +339,6 @@ def test_a_fitted_head_is_named_and_starts_with_its_own_questions(browser, make_
     answers = Scorer(model, head=head).decide(page.input_value("#state"), questions)
     shares = [100 * share for answer in answers for share in answer["distribution"].values()]
     assert percentages(page) == pytest.approx(shares, abs=0.1)
+
+    run(page, "#error:not([hidden])")
+    expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached")

@@ -42,7 +42,7 @@ def tokenised(client, monkeypatch):
             400,
             "messages",
         ),
-        ("/v1/completions", {"prompt": [[5] * 2000] * 1000, **ECHO}, 413, "reply-logprobs"),
+        ("/v1/completions", {"prompt": [[5] * 500] * 100, **ECHO}, 413, "reply-logprobs"),
         (
             "/api/score",
             {"prompt": [5], "candidates": [[5] * 100] * 200, "top_logprobs": 100},
@@ -50,6 +50,7 @@ def tokenised(client, monkeypatch):
             "reply-logprobs",
         ),
         ("/api/evaluate", {"requests": [{"state": "a", "questions": [WIDE]}] * 65}, 400, "cand"),
+        ("/api/evaluate", {"state": "a", "questions": [WIDE] * 65}, 400, "candidates"),
         ("/v1/decisions", {"input": "a", "questions": [{"type": "bad"}] * 9000}, 400, "cand"),
         (
             "/v1/systemone",

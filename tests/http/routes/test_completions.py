@@ -6,6 +6,7 @@ import pytest
 import torch
 from fastapi.testclient import TestClient
 from tokenizers import normalizers, processors
+from transformers import ByT5Tokenizer
 
 from prefixscore._text.tokenizer import Tokenizer
 from tests.support import near, save_model, tiny_module, tiny_tokenizer
@@ -49,6 +50,19 @@ def test_echo_gives_the_prompt_as_it_was_written(
     assert all(map(prompt.startswith, tokens, listed["logprobs"]["text_offset"]))
     assert some_tokens <= set(tokens)
     assert new["logprobs"]["text_offset"] == [len(prompt)]
+
+
+def test_a_rewritten_prompt_is_refused_where_the_tokenizer_has_no_offsets(make_app, tmp_path):
+    """ByT5's is written in Python, and drops the spaces around its special tokens."""
+    model = save_model(tmp_path, tiny_module(), ByT5Tokenizer(extra_ids=0))
+    asked = {"echo": True, "logprobs": 1, "max_tokens": 0}
+    with TestClient(make_app(model)) as client:
+        kept, rewritten = (
+            client.post("/v1/completions", json=asked | {"prompt": prompt})
+            for prompt in ("a</s>b", "a </s> b")
+        )
+    assert kept.json()["choices"][0]["logprobs"]["tokens"] == ["a", "</s>", "b"]
+    assert (rewritten.status_code, "gives no offsets" in rewritten.text) == (400, True)
 
 
 def test_every_rival_is_listed_under_a_name_of_its_own(client):

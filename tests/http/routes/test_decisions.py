@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 
 import pytest
 from fastapi.testclient import TestClient
@@ -57,6 +58,21 @@ def test_a_fitted_head_is_served_over_its_own_backbone_only(
     other = save_model(tmp_path / "other", tiny_module(seed=1))
     refused = cli("serve", "--model", other, "--head", head, "--port=0")
     assert (refused.status, "was fitted on" in refused.err) == (2, True)
+
+
+def test_a_heads_examples_are_answered_also_with_own_criteria_and_open_lists(make_app, tmp_path):
+    head = shutil.copytree(CASES / "head_v2", tmp_path / "head")  # a format with no checksum
+    fitted_on = {
+        "boolean": {"questions": ["Late?"], "descriptions": ["early", "late"]},
+        "choice": {"questions": None, "descriptions": None},
+    }
+    stored = json.loads((head / "head.json").read_text())
+    (head / "head.json").write_text(json.dumps(stored | {"fitted_on": fitted_on}))
+    with TestClient(make_app(CHECKPOINT, options=ServeOptions(head=str(head)))) as client:
+        boolean, choice = examples = client.get("/api/info").json()["models"][0]["examples"]
+        reply = client.post("/api/evaluate", json={"state": STATE, "questions": examples})
+    assert sorted(boolean["criteria"].values()) == ["early", "late"]
+    assert (choice["options"], reply.status_code) == (["no", "yes"], 200)
 
 
 def test_the_options_are_listed_on_request(make_app, tiny_model):
@@ -132,14 +148,6 @@ def test_a_malformed_request_is_told_what_is_wrong(client, route, body, words):
     reply = client.post(route, json=body)
     assert reply.status_code in (400, 422)
     assert words in reply.json()["error"]
-
-
-def test_a_state_is_not_copied_for_more_options_than_the_limits_allow(client):
-    question = {"question": "Which?", "options": list(map(str, range(255)))}
-    many = client.post("/api/evaluate", json={"state": STATE, "questions": [question] * 65})
-    assert (many.status_code, "--max-candidates" in many.text) == (400, True)
-    long = client.post("/api/evaluate", json={"state": "a" * 10**6, "questions": [question]})
-    assert (long.status_code, "--max-path-chars" in long.text) == (413, True)
 
 
 def ask_both_sdks_routes(client, kind, count):

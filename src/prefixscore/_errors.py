@@ -1,12 +1,11 @@
 """The three ways in which things go wrong. Each message is written for the user to read."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-_Item = TypeVar("_Item")
+import numpy as np
+
 _Result = TypeVar("_Result")
-
-NOT_FINITE = "the model gave NaN or infinity; try --dtype float32"
 
 
 class RowError(ValueError):
@@ -25,12 +24,12 @@ class RunError(RuntimeError):
 
 
 def each(
-    step: Callable[[_Item], _Result], rows: Iterable[_Item | RowError]
+    step: Callable[..., _Result], rows: Iterable[Any], *more: Iterable[Any]
 ) -> Iterator[_Result | RowError]:
-    """Take each row through a step. One that fails, now or earlier, goes on as its error."""
-    for row in rows:
+    """`map` over rows. One that fails, now or earlier, goes on as its error."""
+    for row, *others in zip(rows, *more, strict=True):
         try:
-            yield row if isinstance(row, RowError) else step(row)
+            yield row if isinstance(row, RowError) else step(row, *others)
         except RowError as error:
             yield error.with_traceback(None)  # its frames would keep the row's tokens alive
 
@@ -39,6 +38,16 @@ def or_raise(outcome: _Result | RowError) -> _Result:
     if isinstance(outcome, RowError):
         raise outcome
     return outcome
+
+
+def not_finite(what: str = "score") -> RowError:
+    return RowError(f"non-finite {what}: the model gave NaN or infinity; try --dtype float32")
+
+
+def check_finite(*values: Any, what: str = "score") -> None:
+    """Fail a row for which the model gave these numbers, or arrays of them."""
+    if not all(np.isfinite(value).all() for value in values):
+        raise not_finite(what)
 
 
 def first_line(error: BaseException) -> str:

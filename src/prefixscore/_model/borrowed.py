@@ -13,27 +13,31 @@ from typing import Any
 import torch
 import transformers
 
+from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import UsageError
+from prefixscore._model.checkpoint import Checkpoint
+from prefixscore._model.loader import Loader
 from prefixscore._model.model import Model
 from prefixscore._model.options import ModelOptions
 from prefixscore._model.source import Source
+from prefixscore._model.tokenizer_files import given_tokenizer
 from prefixscore._model.twin import Twin
 from prefixscore._options import flag
 
 
 class BorrowedModel(Model):
-    owns_weights = False
+    loader: "_TwinLoader"
 
     def __init__(self, given: Any, tokenizer: Any, options: ModelOptions) -> None:
         self._module = _unwrapped(given)
         if tokenizer is None:
             raise UsageError("a model in memory needs its tokenizer: pass tokenizer=")
-        name = self._module.config.name_or_path or type(self._module).__name__
-        super().__init__(replace(options, model=name, prefix_cache_mb=0), tokenizer)
         self._check_options(options)
+        self.stats, self.options = Stats(), options
+        self._given_tokenizer = given_tokenizer(tokenizer, options)
         self._lock, self._lent, self._shape = threading.RLock(), False, self._shape_now()
         self._unloaded = set(vars(self)) | {"_unloaded"}
-        self._adopt()
+        self._open(_TwinLoader(self._module, self._given_tokenizer, options))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -49,12 +53,6 @@ class BorrowedModel(Model):
             finally:
                 self._lent = False
 
-    def _locate(self) -> tuple[Source, Source | None]:
-        return _NoFiles(self.options.model, None), None
-
-    def _load_with(self, loader: Callable[..., Any], may_lack: str | None = None) -> Any:
-        return self._twin.model
-
     def _check_options(self, asked: ModelOptions) -> None:
         for name in ("revision", "adapter", "prefix_cache_mb"):
             if getattr(asked, name):
@@ -68,22 +66,33 @@ class BorrowedModel(Model):
         if (shape := self._shape_now()) != self._shape:  # moved, resized, or given an adapter
             for name in vars(self).keys() - self._unloaded:
                 delattr(self, name)
-            self._shape, self.running, self._kept = shape, None, {}
-            self._adopt()
-        self._twin.follow()
+            self._shape = shape
+            self._open(_TwinLoader(self._module, self._given_tokenizer, self.options))
+        self.loader.twin.follow()
         self._computed.clear()
-
-    def _adopt(self) -> None:
-        self._twin = Twin(self._module)
-        self.config = copy.deepcopy(self._module.config)
-        self.config.architectures = [type(self._module).__name__]
-        self.device = self._module.device
-        self.options = replace(self.options, dtype=str(self._module.dtype).removeprefix("torch."))  # type: ignore[arg-type]
 
     def _shape_now(self) -> list[object]:
         weights = [(id(p), p.shape, p.dtype, p.device) for p in self._module.parameters()]
         tokenizer = self._given_tokenizer
         return [*self._module.modules(), *weights, len(tokenizer), tokenizer.chat_template]
+
+
+class _TwinLoader(Loader):
+    owns_weights = False
+
+    def __init__(self, module: Any, tokenizer: Any, asked: ModelOptions) -> None:
+        name = module.config.name_or_path or type(module).__name__
+        dtype: Any = str(module.dtype).removeprefix("torch.")
+        device = str(module.device)
+        options = replace(asked, model=name, device=device, dtype=dtype, prefix_cache_mb=0)
+        checkpoint = Checkpoint(options, tokenizer, _NoFiles(name, None))
+        checkpoint.config = copy.deepcopy(module.config)
+        checkpoint.config.architectures = [type(module).__name__]
+        super().__init__(checkpoint, options)
+        self.twin = Twin(module)
+
+    def _load_with(self, load: Callable[..., Any], may_lack: str | None = None) -> Any:
+        return self.twin.model
 
 
 class _NoFiles(Source):

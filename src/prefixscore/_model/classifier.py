@@ -1,41 +1,18 @@
 """A causal model with a one-label classification head: a reward model, or a reranker."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from prefixscore._engine.drift import Drift
 from prefixscore._engine.trie.fans import Fan
-from prefixscore._errors import UsageError
-from prefixscore._model.source import Source
+from prefixscore._model.kinds import VALUE_HEAD
 
 if TYPE_CHECKING:
     from prefixscore._engine.engine import Engine
-
-
-def has_classification_head(config: Any, adapter: Source | None) -> bool:
-    settings = adapter and adapter.file("adapter_config.json")
-    if settings and json.loads(settings.read_bytes()).get("task_type") == "SEQ_CLS":
-        return True
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def check_classifier(config: Any, name: str, *, adapted: bool) -> None:
-    from prefixscore._model.weights import causal_loaders
-
-    one_way = getattr(config, "is_decoder", True) and not getattr(
-        config, "is_encoder_decoder", False
-    )
-    if not (one_way and any(causal_loaders(config))):
-        raise UsageError(
-            f"{name} is an encoder ({config.model_type}): each of its tokens sees the later ones, "
-            "so nothing can be shared. Run it with sentence-transformers"
-        )
-    if config.num_labels > 2 and not adapted:  # a config that names no number is read as 2
-        raise UsageError(f"{name} has {config.num_labels} labels, and a score needs exactly one")
 
 
 @dataclass(frozen=True)
@@ -79,3 +56,15 @@ class Classifier:
     def _values(self, states: np.ndarray) -> np.ndarray:
         weight, bias = self.head.weight.detach()[0].double().cpu().numpy(), self.head.bias
         return states @ weight + (0 if bias is None else bias.item())
+
+
+def load_value_head(file: Path) -> Any:
+    import torch
+    from transformers.modeling_utils import load_state_dict
+
+    saved = load_state_dict(str(file))
+    if (weight := saved.get(f"{VALUE_HEAD}weight")) is None or len(weight) != 1:
+        raise ValueError(f"{file.name} has no {VALUE_HEAD}weight of one row")
+    head = torch.nn.Linear(weight.shape[1], 1)
+    head.load_state_dict({"weight": weight, "bias": saved[f"{VALUE_HEAD}bias"]})
+    return head

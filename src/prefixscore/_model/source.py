@@ -4,12 +4,13 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from prefixscore._errors import UsageError, first_line
 
 _MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja", ".py", ".tiktoken"}
-_ADAPTER_CONFIG = "adapter_config.json"
-_MARKER_FILES = ("config.json", _ADAPTER_CONFIG, "tokenizer_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
+_MARKER_FILES = ("config.json", ADAPTER_CONFIG, "tokenizer_config.json")
 
 
 class UnreachableError(UsageError):
@@ -34,6 +35,10 @@ class Source:
         if (cached := try_to_load_from_cache(self.name, filename, revision=self.commit)) is None:
             return _download(self.name, filename, self.commit)
         return Path(cached) if isinstance(cached, str) else None
+
+    def read_json(self, filename: str) -> Any:
+        """An empty object if it has no such file."""
+        return json.loads(path.read_bytes()) if (path := self.file(filename)) else {}
 
     def fingerprint(self) -> str:
         """The commit, or for a folder a digest of its files."""
@@ -67,11 +72,11 @@ def locate(name: str, revision: str | None = None) -> Source:
 
 def base_and_adapter(model: Source, adapter: Source | None) -> tuple[Source, Source | None]:
     """An adapter that is given as the model brings the base model that it names."""
-    if not (adapter or model.file("config.json")) and (path := model.file(_ADAPTER_CONFIG)):
-        settings = json.loads(path.read_bytes())
+    if not (adapter or model.file("config.json")):
+        settings = model.read_json(ADAPTER_CONFIG)
         if base := settings.get("base_model_name_or_path"):
             model, adapter = locate(base, on_hub(base, settings.get("revision"))), model
-    if adapter and model.file(_ADAPTER_CONFIG):
+    if adapter and model.file(ADAPTER_CONFIG):
         raise UsageError(
             f"{model.name} is itself an adapter, so {adapter.name} cannot go on top of it. "
             "Merge it into its base model first, with PEFT's merge_and_unload"

@@ -1,10 +1,12 @@
 """Loading the tokenizer that a model, or its adapter, was trained with."""
 
 import json
+import os
 from contextlib import suppress
 from typing import Any
 
-from prefixscore._model.source import Source, UnreachableError
+from prefixscore._model.options import ModelOptions
+from prefixscore._model.source import Source, UnreachableError, locate
 
 _TEKKEN, _TEMPLATE = "tekken.json", "chat_template.jinja"
 _OWN_TOKENIZER = ("tokenizer_config.json", "tokenizer.json", _TEKKEN)
@@ -26,6 +28,13 @@ def load_tokenizer(base: Source, adapter: Source | None, *, trust_remote_code: b
         with suppress(ValueError):  # the base model need not have a tokenizer
             tokenizer.chat_template = _load(base, trust_remote_code).chat_template
     return tokenizer
+
+
+def given_tokenizer(given: Any, options: ModelOptions) -> Any:
+    """The transformers tokenizer that a Hub name, a folder or a processor holds."""
+    if isinstance(given, str | os.PathLike):
+        given = _load(locate(os.fspath(given)), options.trust_remote_code)
+    return getattr(given, "tokenizer", given)
 
 
 def _load(source: Source, trust_remote_code: bool) -> Any:

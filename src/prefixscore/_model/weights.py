@@ -1,6 +1,6 @@
 """Loading a checkpoint's weights: all that text needs, and none that it does not."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ import transformers
 from transformers.quantizers import AutoHfQuantizer
 
 from prefixscore._engine.hf.backbone import find_body
+from prefixscore._model.checkpoint import Checkpoint
 
 # Where a wrapper's checkpoint keeps its language model, in today's layout and the one before.
 _LANGUAGE_MODEL_KEYS = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
@@ -20,20 +21,14 @@ class WrongWeightsError(ValueError):
     """The weights do not fit this class of model. They may fit another."""
 
 
-def causal_loaders(config: Any) -> Iterator[Callable[..., Any]]:
-    """The ways to load a model with this config as a causal language model, best first."""
-    remote = getattr(config, "auto_map", None) or {}
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
-        yield transformers.AutoModelForCausalLM.from_pretrained
-    wrappers = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if type(config) in wrappers or "AutoModelForImageTextToText" in remote:
-        yield transformers.AutoModelForImageTextToText.from_pretrained
-
-
 def load_weights(
-    loader: Callable[..., Any], name: str, config: Any, may_lack: str | None, **options: Any
+    loader: Callable[..., Any], checkpoint: Checkpoint, may_lack: str | None, **options: Any
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the checkpoint's weights that it has no place for."""
+    name, config = checkpoint.source.name, checkpoint.config
+    options.update(
+        revision=checkpoint.source.commit, trust_remote_code=checkpoint.trust_remote_code
+    )
     settings = getattr(config, "quantization_config", None)
     if settings and not AutoHfQuantizer.supports_quant_method(settings):
         raise ValueError("transformers cannot read that format")  # it would go on as if it could
@@ -68,6 +63,19 @@ def load_weights(
     if module.get_output_embeddings() is None and not hasattr(module, "score"):
         module = getattr(module, "language_model", module)  # a wrapper that only holds one
     return module, unused
+
+
+def load_body(
+    config: Any, weights: Mapping[str, torch.Tensor], prefix: str, **options: Any
+) -> tuple[Any, list[str]]:
+    """The same for a body with no head, which a larger model's weights hold under `prefix`."""
+    own = {key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)}
+    module, report = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=own, output_loading_info=True, **options
+    )
+    if missing := [prefix + key for key in report["missing_keys"]]:
+        raise ValueError(f"the checkpoint has no {some(missing)}")
+    return module, sorted(report["unexpected_keys"])
 
 
 def empty_other_media(module: Any) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -13,14 +13,14 @@ from prefixscore._errors import RowError, or_raise
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
 from prefixscore._table.batches import with_results
+from prefixscore._table.results import as_rows
 from prefixscore._table.run import run_table
 from prefixscore._table.schedules import Overlapped, Schedule, in_turn
-from prefixscore._table.task import Prepared, Row, Task
-from prefixscore.tasks._decide.answers import decide_requests
+from prefixscore._table.task import Prepared, Result, Row, Task
 from prefixscore.tasks._decide.task import DecideTask
 from prefixscore.tasks._rerank.task import RerankTask
 from prefixscore.tasks._score.ranking import Normalize
-from prefixscore.tasks._score.results import Scores, score_requests
+from prefixscore.tasks._score.results import Scores, scores_of
 from prefixscore.tasks._score.task import ScoreTask
 
 if TYPE_CHECKING:
@@ -96,10 +96,10 @@ class Scorer:
         self._decider = task if isinstance(task, DecideTask) else DecideTask()
         if head is not None:
             self._decider = replace(self._decider, head=os.fspath(head))
-        has_head = head is not None or (task is None and self._model.agentjev_weights)
+        has_head = head is not None or (task is None and self._model.kind.agentjev_weights)
         if isinstance(task, DecideTask) or (has_head and task is None):
             task = self._decider
-        ranks = task is None and self._model.is_classifier
+        ranks = task is None and self._model.kind.is_classifier
         self._task: Task[Any] = task or (RerankTask() if ranks else ScoreTask())
         tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
         if self._decider.questions is not None:  # `decide` is given its own
@@ -133,10 +133,10 @@ class Scorer:
         model = self._model
         return ModelInfo(
             **asdict(model.method),
-            name=model.source.name,
-            revision=model.source.commit,
+            name=model.checkpoint.source.name,
+            revision=model.checkpoint.source.commit,
             device=str(model.device),
-            dtype=str(model.dtype).removeprefix("torch."),
+            dtype=str(model.loader.dtype).removeprefix("torch."),
             parameters=model.running.parameters if model.running else 0,
             context=model.limits.context,
             batch_tokens=model.running.pass_tokens if model.running else 0,
@@ -176,32 +176,23 @@ class Scorer:
             chat_template=chat_template,
             candidates=candidates,  # type: ignore[arg-type]
         )
-        with self._model.in_use():
-            request = self._one(task, {"prompt": prompt, "tools": tools, "baseline": baseline})
-            return or_raise(*score_requests(self._model, [request]))
+        row = {"prompt": prompt, "tools": tools, "baseline": baseline}
+        return scores_of(self._one(task, row, warn=False))
 
     def decide(
         self, state: str | Mapping[str, Any] | Sequence[Any], questions: Sequence[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
         """Answer typed questions about `state`, in order. A bad one raises `RowError`."""
         task = self._decider
-        with self._model.in_use():
-            request = self._one(task, {task.state_column: state, task.questions_column: questions})
-            decision = or_raise(*decide_requests(self._model, [request]))
-        for text in decision.close_calls:
-            warnings.warn(text, stacklevel=2)
-        return decision.answers
+        row = {task.state_column: state, task.questions_column: questions}
+        return self._one(task, row, warn=True)["answers"]
 
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
         """Each document's relevance to `query`. The options are those of `RerankTask`."""
         own = self._task if isinstance(self._task, RerankTask) else RerankTask()
         task = replace(own, **options)
-        with self._model.in_use():
-            request = self._one(task, {task.query_column: query, task.documents_column: documents})
-            result = or_raise(*task.run(self._model, [request]))
-        for text in result["warnings"][len(request.warnings) :]:  # a close call
-            warnings.warn(text, stacklevel=2)
-        return result["relevance"]
+        row = {task.query_column: query, task.documents_column: documents}
+        return self._one(task, row, warn=True)["relevance"]
 
     @overload
     def __call__(
@@ -225,7 +216,7 @@ class Scorer:
 
         def run(rows: pa.Table) -> pa.Table:
             with self._model.in_use():
-                if task or not self._model.owns_weights:
+                if task or not self._model.loader.owns_weights:
                     self._ready(chosen.for_columns(rows.column_names))
                 return run_table(chosen, self._model, rows, self._schedule)
 
@@ -241,11 +232,17 @@ class Scorer:
         """`task.run` on this model: one batch of prepared rows, which share their prefixes."""
         with self._model.in_use():
             results = task.run(self._model, rows)
-            return iter(list(results)) if isinstance(results, Iterator) else results
+            return results if isinstance(results, pa.Table) else list(results)
 
     def _ready(self, task: Task[Any]) -> None:
         task.check(self._model)
         task.load(self._model)
 
-    def _one(self, task: Task[Prepared], row: Row) -> Prepared:
-        return or_raise(*self.prepare(task, [row]))
+    def _one(self, task: Task[Any], row: Row, *, warn: bool) -> Result:
+        """With `warn`, the warnings that running the row adds, its close calls, are Python's."""
+        with self._model.in_use():
+            request = or_raise(*self.prepare(task, [row]))
+            result = or_raise(*as_rows(self.run(task, [request])))
+        for text in result["warnings"][len(request.warnings) :] if warn else ():
+            warnings.warn(text, stacklevel=3)
+        return result

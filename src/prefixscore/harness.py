@@ -17,16 +17,14 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import resolve_max_length
 from tqdm import tqdm
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
-from prefixscore._engine.trie.fans import BranchScores, Fan
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._errors import RunError, UsageError
-from prefixscore._model import Model
+from prefixscore._model import Model, ModelOptions
 from prefixscore._model.source import locate, on_hub
-from prefixscore._scorer import Scorer
 from prefixscore._text.joins import Joins
 from prefixscore._text.tokenizer import Tokenizer
-from prefixscore.tasks import ScoreTask, Task
 
 __all__ = ["PrefixScoreLM"]
 
@@ -34,13 +32,6 @@ _Ids = Sequence[int] | np.ndarray
 _DTYPE_ALIASES: dict[Any, Any] = {"float": "float32", "half": "float16"}
 _MOST_PATH_TOKENS = 1 << 22
 _PASSES_PER_CALL = 16
-
-
-class _TokenScores(ScoreTask):
-    """lm-eval has its own rule for tokenising, so only the scoring is left."""
-
-    def run(self, model: Model, rows: Sequence[Any]) -> BranchScores:
-        return model.engine.score(rows)
 
 
 @register_model("prefixscore")
@@ -90,27 +81,24 @@ class PrefixScoreLM(TemplateLM):
                 named.name, revision=named.commit, trust_remote_code=trust, **opening
             )
         self.tokenizer, self._bare = tokenizer, Tokenizer(tokenizer)
-        self._scorer = Scorer(
-            source.name,
-            tokenizer=tokenizer,
-            task=ScoreTask(),
+        options = ModelOptions(
+            model=source.name,
             revision=source.commit,
             adapter=peft,
             adapter_revision=self._adapter.commit if self._adapter else None,
             trust_remote_code=trust_remote_code,
-            device="auto" if device == "cuda:0" else device,  # lm-eval's default, GPU or not
-            dtype=_DTYPE_ALIASES.get(dtype) or dtype,
+            device="auto" if device == "cuda:0" else str(device),  # lm-eval's default, GPU or not
+            dtype=_DTYPE_ALIASES.get(dtype, str(dtype).removeprefix("torch.")),
             compile=compile,
             sharing=sharing,
             max_batch_tokens=max_batch_tokens,
             prefix_cache_mb=prefix_cache_mb,
         )
         self._add_bos, self._prefix_token = add_bos_token, prefix_token_id
-        info = self._scorer.info
-        config = AutoConfig.from_pretrained(
-            info.name, revision=info.revision, trust_remote_code=trust
-        )
-        self.max_length = max_length or resolve_max_length(config, self.tokenizer)
+        self._model = model = Model(options, tokenizer)
+        model.kind.check_causal()
+        self._engine = model.engine  # lm-eval has its own rule for tokenising, so no task applies
+        self.max_length = max_length or resolve_max_length(model.checkpoint.config, tokenizer)
 
     @property
     def eot_token_id(self) -> int:
@@ -127,12 +115,11 @@ class PrefixScoreLM(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         """What lm-eval records beside the results."""
-        info = self._scorer.info
         return {
-            "model_num_parameters": info.parameters,
-            "model_dtype": f"torch.{info.dtype}",
+            "model_num_parameters": self._engine.parameters,
+            "model_dtype": str(self._model.loader.dtype),
             "model_revision": self._revision,
-            "model_sha": info.revision or "",
+            "model_sha": self._model.checkpoint.source.commit or "",
             **({"peft_sha": self._adapter.commit or ""} if self._adapter else {}),
         }
 
@@ -228,9 +215,8 @@ class PrefixScoreLM(TemplateLM):
         return [self._encode_pair(context, ending) for ending in endings]
 
     def _score(self, pairs: Iterable[tuple[_Ids, _Ids]]) -> Iterator[tuple[float, bool]]:
-        task: Task[Any] = _TokenScores()
         for fans in self._batches(self._path(*pair) for pair in pairs):
-            scores = self._scorer.run(task, fans)
+            scores = self._engine.score(fans)
             if not np.isfinite(totals := scores.totals()).all():
                 raise RunError("the model gave NaN or infinity; try dtype=float32")
             greedy = np.logical_and.reduceat(scores.greedy, scores.offsets[:-1])
@@ -247,7 +233,7 @@ class PrefixScoreLM(TemplateLM):
 
     def _batches(self, fans: Iterable[Fan]) -> Iterator[list[Fan]]:
         """Bounded in memory, and in work, so that the progress bar and the request cache move."""
-        most_new = _PASSES_PER_CALL * (self._scorer.info.batch_tokens or 64)
+        most_new = _PASSES_PER_CALL * (self._engine.pass_tokens or 64)
         batch: list[Fan] = []
         held = new = 0
         for fan in fans:

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from prefixscore._http.tasks import ServedScorer
+from prefixscore._http.scorer import ServedScorer
 from prefixscore._text.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "a"}] * 20_000

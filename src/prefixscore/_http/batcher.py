@@ -8,7 +8,8 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from prefixscore._engine.trie.fans import Fan, Stats, joint_cost
-from prefixscore._http.tasks import ServedScorer
+from prefixscore._http.scorer import ServedScorer
+from prefixscore._table.results import as_rows
 from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ class Job:
     """One prepared row. Jobs with equal tasks can share a forest."""
 
     task: Task[Any]
-    """Its `run` gives a value for each row, which may be that row's error."""
     request: Any
     fans: Sequence[Fan]
     cost: int = field(init=False)
@@ -89,7 +89,7 @@ class Batcher:
     def _run(self, batch: list[Job]) -> list[Outcome]:
         before = astuple(self.scorer.stats)
         try:
-            values = list(self.scorer.run(batch[0].task, [job.request for job in batch]))
+            values = as_rows(self.scorer.run(batch[0].task, [job.request for job in batch]))
         except Exception as error:
             if len(batch) == 1:
                 return [Outcome(error, Stats())]

@@ -17,11 +17,12 @@ from prefixscore._errors import RowError, UsageError, first_line
 from prefixscore._http.batcher import Batcher, Job
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
-from prefixscore._http.tasks import ANY_QUESTION, ServedDecisions, ServedScorer
+from prefixscore._http.scorer import ServedScorer
 from prefixscore._http.threads import in_thread
 from prefixscore._model import Model, ModelOptions
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks import DecideTask, RerankTask
+from prefixscore.tasks._decide.scope import ANY_QUESTION
 
 DEFAULT_ALIAS = "jev-latest"
 _ALIASES = re.compile(r"jev-(latest|preview|\d+(\.\d+)*)")  # TypeSafe's clients may pin a version
@@ -30,7 +31,7 @@ _LOADING = threading.Lock()  # so that each model sizes its memory from what the
 
 class ServedModel:
     def __init__(
-        self, options: ModelOptions, decider: ServedDecisions, metrics: Metrics, *, is_alone: bool
+        self, options: ModelOptions, decider: DecideTask, metrics: Metrics, *, is_alone: bool
     ) -> None:
         self.name = options.model
         self.decider = decider
@@ -112,8 +113,8 @@ class ServedModel:
                 model, options = Model(self._options), self._options
                 if options.compile == "auto" and model.device.type == "cuda":
                     options = replace(options, compile="on")  # now, while no request waits
-                self._ranks_only = model.is_classifier
-                if not self._is_alone and (self.decider.head or model.agentjev_weights):
+                self._ranks_only = model.kind.is_classifier
+                if not self._is_alone and (self.decider.head or model.kind.agentjev_weights):
                     self.decider = replace(self.decider, list_options=False)  # it is for the others
                 task = RerankTask() if self._ranks_only else self.decider
                 scorer = ServedScorer(task=task, **asdict(options))
@@ -131,7 +132,7 @@ class Catalog:
     def __init__(self, endpoint: Endpoint, metrics: Metrics) -> None:
         self.options = endpoint.options
         first, *others = endpoint.models
-        zero_shot = ServedDecisions(list_options=endpoint.options.list_options)
+        zero_shot = DecideTask(list_options=endpoint.options.list_options)
         served = partial(ServedModel, metrics=metrics, is_alone=not others)
         self.models = [served(first, replace(zero_shot, head=endpoint.options.head))]
         self.models += [served(options, zero_shot) for options in others]

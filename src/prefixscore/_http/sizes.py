@@ -9,7 +9,7 @@ from fastapi import HTTPException
 from pydantic_core import to_json
 
 from prefixscore._http.options import RequestLimits
-from prefixscore._http.tasks import ServedScorer
+from prefixscore._http.scorer import ServedScorer
 from prefixscore._options import flag
 from prefixscore._text.messages import holds_messages
 from prefixscore._text.tokenizer import Tokenizer

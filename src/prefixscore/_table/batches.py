@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefixscore._errors import UsageError
+from prefixscore._table.cells import as_python
 from prefixscore._table.column_names import find_column
 from prefixscore._table.rows import BYTES, JSON_TEXT
 from prefixscore._table.schema import input_columns
@@ -107,7 +108,7 @@ def _as_json(cell: Any, from_arrow: bool) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, str):
             return value
-        value = value.tolist() if hasattr(value, "tolist") else value
+        value = as_python(value)
         if isinstance(value, Mapping):
             return {k: plain(v) for k, v in value.items() if v is not None or not from_arrow}
         return list(map(plain, value)) if isinstance(value, list | tuple) else value

@@ -1,6 +1,7 @@
-"""What the two kinds of sample have in common: cells of text, and the label that means none."""
+"""Single cells: whether one is filled, and what it holds."""
 
 import math
+from typing import Any
 
 from prefixscore._errors import RowError
 
@@ -13,6 +14,11 @@ def is_absent(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_python(value: Any) -> Any:
+    """An array or a tensor as lists and numbers, and anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def as_text(value: object, name: str) -> str:

@@ -10,15 +10,10 @@ import pyarrow as pa
 
 from prefixscore._errors import RowError
 from prefixscore._model import Model
+from prefixscore._table.results import as_table
 from prefixscore._table.rows import READ_ERROR, readable_rows
 from prefixscore._table.schedules import Calls, Schedule
-from prefixscore._table.schema import (
-    added_schema,
-    check_columns,
-    fitted_to,
-    input_columns,
-    tabulate,
-)
+from prefixscore._table.schema import added_schema, check_columns, fitted_to, input_columns
 from prefixscore._table.task import Task
 
 _TOKENS_PER_CALL = 1 << 19
@@ -30,7 +25,7 @@ def run_table(task: Task[Any], model: Model, table: pa.Table, schedule: Schedule
     failures: dict[int, RowError] = {}
     results = schedule(_calls(task, model, table, failures))
 
-    added = pa.concat_tables([*results, tabulate(task, failures.values())])
+    added = pa.concat_tables([*results, as_table(task, failures.values())])
     if failures:
         good = np.delete(np.arange(len(table)), list(failures))
         added = added.take(np.argsort([*good, *failures]))
@@ -71,7 +66,7 @@ def _calls(task: Task[Any], model: Model, table: pa.Table, failures: dict[int, R
 
 
 def _run(task: Task[Any], model: Model, batch: list[Any]) -> pa.Table:
-    results = tabulate(task, task.run(model, batch))
+    results = as_table(task, task.run(model, batch))
     if len(results) != len(batch):
         raise ValueError(f"a task's run gave {len(results)} results for {len(batch)} rows")
     return results

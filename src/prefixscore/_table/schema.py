@@ -1,14 +1,14 @@
 """The columns that a task reads and adds."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._errors import RowError, UsageError
+from prefixscore._errors import UsageError
 from prefixscore._table.column_names import find_column
-from prefixscore._table.task import Result, Task
+from prefixscore._table.task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -35,15 +35,6 @@ def result_schema(task: Task[Any]) -> pa.Schema:
 
 def added_schema(task: Task[Any]) -> pa.Schema:
     return pa.schema(f.with_name(task.column_prefix + f.name) for f in result_schema(task))
-
-
-def tabulate(task: Task[Any], outcomes: Iterable[Result | RowError] | pa.Table) -> pa.Table:
-    """What `Task.run` gave, under `result_schema`."""
-    schema = result_schema(task)
-    if isinstance(outcomes, pa.Table):
-        return outcomes.select(schema.names).cast(schema)
-    rows = [{"error": str(row)} if isinstance(row, RowError) else row for row in outcomes]
-    return pa.Table.from_pylist([{"warnings": []} | row for row in rows], schema)
 
 
 def check_columns(task: Task[Any], schema: pa.Schema, where: str) -> None:

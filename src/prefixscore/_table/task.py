@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import pyarrow as pa
 
+from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._errors import RowError
 from prefixscore._model import Model
 from prefixscore._options import check_options, option
@@ -59,6 +60,10 @@ class Task(ABC, Generic[Prepared]):
     def run(self, model: Model, rows: Sequence[Prepared]) -> Iterable[Result | RowError] | pa.Table:
         """A result for each row of a batch. A table also has `warnings` and `error`."""
 
+    def as_cells(self, result: Result) -> Result:
+        """A result as the table holds it, where that differs from what Python callers get."""
+        return result
+
     def optional_columns(self) -> list[str]:
         """Other columns that it reads where they are present."""
         return []
@@ -73,14 +78,16 @@ class Task(ABC, Generic[Prepared]):
 
     def check(self, model: Model) -> None:
         """Raise `UsageError` if the model will not do. This comes before any weights load."""
-        model.check_causal()
+        model.kind.check_causal()
 
     def load(self, model: Model) -> None:
         """Load what `run` needs, so that a failure shows at the start. It may be called again."""
         _ = model.engine
 
-    def cost(self, rows: Sequence[Prepared]) -> int:
+    def cost(self, rows: Sequence[Any]) -> int:
         """About how many tokens the model computes for these rows. It sizes a GPU's parts."""
+        if all(hasattr(row, "fans") for row in rows):  # then shared prefixes count once
+            return joint_cost([fan for row in rows for fan in row.fans])
         return sum(row.size for row in rows)
 
     def identity(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import Ragged, Tokens, common_prefix
-from prefixscore._errors import NOT_FINITE, RowError, each
+from prefixscore._errors import RowError, check_finite, each
 from prefixscore._model import Model
 from prefixscore._table.chat_task import TOOLS, ChatTask
 from prefixscore._table.task import Row
@@ -105,8 +105,8 @@ class EchoTask(ChatTask[EchoRequest]):
                 _joined(prompt, scores.log_probs[span], scores.top[span, :, : row.top])
                 for prompt, span in zip(row.prompts, spans, strict=False)
             ]
-            if not all(np.isfinite(r.log_probs).all() and np.isfinite(r.top).all() for r in found):
-                raise RowError(f"non-finite score: {NOT_FINITE}")
+            for reading in found:
+                check_finite(reading.log_probs, reading.top)
             _recent(model).extend(r for r in found if len(r.log_probs) == len(r.tokens))
             return found
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import Ragged, Tokens
-from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
+from prefixscore._errors import RowError, UsageError, check_finite, each
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text
@@ -152,7 +152,7 @@ class PerplexityTask(Task[Document]):
         while batch := list(_up_to(_TOKENS_PER_CALL, windows)):
             numbers, fans = zip(*batch, strict=True)
             np.add.at(totals, list(numbers), model.engine.score(fans).totals())
-        return each(_as_row, zip(rows, totals.tolist(), strict=True))
+        return each(_as_row, rows, totals.tolist())
 
     def cost(self, rows: Sequence[Document]) -> int:
         return sum(max(row.size, row.size * row.window // row.stride - row.window) for row in rows)
@@ -200,10 +200,8 @@ def _up_to(tokens: int, windows: Iterator[tuple[int, Fan]]) -> Iterator[tuple[in
             return
 
 
-def _as_row(scored: tuple[Document, float]) -> Result:
-    document, total = scored
-    if not math.isfinite(total):
-        raise RowError(f"non-finite loss: {NOT_FINITE}")
+def _as_row(document: Document, total: float) -> Result:
+    check_finite(total, what="loss")
     count = document.size - document.start
     return {
         "log_prob": total,

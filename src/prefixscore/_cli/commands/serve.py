@@ -15,9 +15,9 @@ from prefixscore._cli.flags import with_flags
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
 from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, RequestLimits, ServeOptions
-from prefixscore._http.tasks import ANY_QUESTION
 from prefixscore._model import Model, ModelOptions
 from prefixscore.tasks._decide.head_files import read_head_folder
+from prefixscore.tasks._decide.scope import ANY_QUESTION
 
 _RERANK_EXAMPLE = {"query": "What is the capital of Italy?", "documents": ["Rome is.", "Oslo is."]}
 _SCORE_EXAMPLE: dict[str, Any] = {
@@ -52,7 +52,8 @@ def serve(
     # Only checks that need no torch, which would add seconds to every start. The replica does all.
     first = Model(endpoint.models[0])
     if options.head:
-        read_head_folder(os.path.expanduser(options.head)).check_fitted_on(first.identity())
+        head = read_head_folder(os.path.expanduser(options.head))
+        head.check_fitted_on(first.checkpoint.identity)
 
     print(f"Starting Ray and loading {models[0].model}", file=sys.stderr)
     rehearsed = rehearsed_gpus(models[0].device, options.gpus_per_actor)

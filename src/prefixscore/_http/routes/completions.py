@@ -18,7 +18,7 @@ from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog, ServedModel
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.routes.bodies import Body, example
-from prefixscore._http.tasks import ServedScorer
+from prefixscore._http.scorer import ServedScorer
 from prefixscore._http.threads import in_thread
 from prefixscore._text.spelling import Speller
 from prefixscore._text.tokenizer import Tokenizer

@@ -14,8 +14,8 @@ from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
 from prefixscore._http.options import RequestLimits
-from prefixscore._http.tasks import ServedScorer
-from prefixscore.tasks._decide.answers import Decision
+from prefixscore._http.scorer import ServedScorer
+from prefixscore._table.task import Result
 from prefixscore.tasks._decide.questions import parse_questions, parse_state
 
 # The task checks these values itself, so that its messages are the same everywhere.
@@ -25,8 +25,8 @@ _OPTION_FIELDS = ("options", "levels", "criteria", "choices")
 
 @dataclass(frozen=True)
 class Decided:
-    decisions: list[Decision]
-    """One for each state."""
+    decisions: list[Result]
+    """For each state, its `answers` and `warnings`."""
     tokens: Stats
     input_tokens: int
     """With each state counted once. It depends on neither the cache nor the batch."""

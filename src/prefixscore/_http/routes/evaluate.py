@@ -88,12 +88,12 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         decided = await decide(served, asked, limits)
 
         found, tokens = decided.decisions, decided.tokens
-        answers = [answer for made in found for answer in made.answers]
+        answers = [answer for made in found for answer in made["answers"]]
         results: list[Result] = []
         for index, request in enumerate(requests):
             name = str(index) if request.id is None else request.id
-            results.append({"id": name, "answers": found[index].answers})
-            if warnings := found[index].warnings + ignored[index]:
+            results.append({"id": name, "answers": found[index]["answers"]})
+            if warnings := found[index]["warnings"] + ignored[index]:
                 results[-1]["warnings"] = warnings
         shared = served.scorer is not None and served.scorer.mode == "shared"
         return {

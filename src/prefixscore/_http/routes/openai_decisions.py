@@ -71,7 +71,7 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         [made], given = decided.decisions, decided.input_tokens
         reply: DecisionsReply = {
             "model": served.name,
-            "answers": list(map(_their_answer, made.answers, body.questions)),
+            "answers": list(map(_their_answer, made["answers"], body.questions)),
             "usage": {
                 "input_tokens": given,
                 "input_tokens_details": {
@@ -83,8 +83,8 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
                 "total_tokens": given,
             },
         }
-        if made.warnings:
-            reply["warnings"] = made.warnings
+        if made["warnings"]:
+            reply["warnings"] = made["warnings"]
         return reply
 
     return router

@@ -15,9 +15,10 @@ from prefixscore._http.errors import route_of, router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.routes.bodies import Body, example
-from prefixscore._http.tasks import ServedReranking, ServedScorer
+from prefixscore._http.scorer import ServedScorer
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks import RerankTask
+from prefixscore.tasks._rerank.cross_encoder import sigmoid
 
 Most = Annotated[int, Field(ge=0, description="0 sets no limit.")]
 Documents = Annotated[list[str | dict[str, Any]], Field(min_length=1, fail_fast=True)]
@@ -75,12 +76,14 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
             if cut := [str(number) for number, text in enumerate(texts) if text != whole[number]]:
                 warnings.append(f"max_tokens_per_doc: it cut document {', '.join(cut)}")
             request = or_raise(*scorer.prepare(_task(body), [{"query": query, "documents": texts}]))
-            jobs.append(Job(ServedReranking(), request, request.fans))
+            jobs.append(Job(RerankTask(), request, request.fans))
             return jobs
 
         [found], usage = await served.answer(prepare)
         best = found["ranking"][: body.top_n or None]
-        results = [{"index": n, "relevance_score": found["relevance"][n]} for n in best]
+        # Clients expect 0 to 1, even of a checkpoint that gives raw logits.
+        relevance = sigmoid(found["logits"]).tolist()
+        results = [{"index": n, "relevance_score": relevance[n]} for n in best]
         by_default = body.return_documents is None and route_of(call.scope) != "/v2/rerank"
         for result in results if body.return_documents or by_default else ():
             document, text = given[result["index"]], whole[result["index"]]

@@ -15,9 +15,10 @@ from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.routes.bodies import Lenient, example
-from prefixscore._http.tasks import ServedScorer, ServedScores
+from prefixscore._http.scorer import ServedScorer
 from prefixscore._http.threads import in_thread
-from prefixscore.tasks._score.results import CandidateScore, TokenScore
+from prefixscore.tasks import ScoreTask
+from prefixscore.tasks._score.results import CandidateScore, TokenScore, scores_of
 
 # The task checks these values itself, so that its messages are the same everywhere.
 TextOrIds = SkipValidation[str | list[int]]
@@ -82,7 +83,7 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     @router.post("/api/score", response_model=ScoreReply)
     async def score(body: ScoreBody) -> Response:
         """The log-probability of each candidate after the prompt."""
-        served, ignored = catalog.find(body.model), body.unknown_fields(ServedScores)
+        served, ignored = catalog.find(body.model), body.unknown_fields(ScoreTask)
         if body.chat_template is not None and not catalog.options.allow_chat_templates:
             cause = "a template is a program, which this server runs only under"
             raise HTTPException(400, f"chat_template: {cause} --allow-chat-templates")
@@ -99,17 +100,18 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
             if body.lists_tokens:
                 rivals = body.top_logprobs or 0
                 sizes.check_reply("candidates", body.candidates, rivals, scorer.tokenizer, limits)
-            task = ServedScores(
+            task = ScoreTask(
                 token_logprobs=body.lists_tokens,
                 baseline=None if body.baseline is None else "{baseline}",
                 **body.model_dump(include=_TASK_OPTIONS, exclude_none=True, warnings=False),
             )
             request = or_raise(*scorer.prepare(task, [dict(body)]))
-            return [Job(ServedScores(), request, request.fans)]  # the request has the options
+            return [Job(ScoreTask(), request, request.fans)]  # the request has the options
 
-        [scores], usage = await served.answer(prepare)
+        [result], usage = await served.answer(prepare)
 
         def reply() -> Response:
+            scores = scores_of(result)
             found: ScoreReply = {
                 "model": served.name,
                 "candidates": [_candidate(score, body) for score in scores],

@@ -60,10 +60,12 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         [made] = decided.decisions
         reply: SystemOneReply = {
             "model": served.name,
-            "answers": {a["id"]: _their_answer(a, body.questions[a["id"]]) for a in made.answers},
+            "answers": {
+                a["id"]: _their_answer(a, body.questions[a["id"]]) for a in made["answers"]
+            },
             "usage": {"input_tokens": decided.input_tokens, "output_tokens": 0},
         }
-        if warnings := made.warnings + ignored:
+        if warnings := made["warnings"] + ignored:
             reply["warnings"] = warnings
         return reply
 

@@ -1,6 +1,5 @@
 """What an OmniVoice checkpoint says about itself. Free of torch, so that checking it is quick."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,14 +30,13 @@ class AudioConfig:
 
 
 def read_audio_config(model: Model) -> AudioConfig:
-    if model.adapter:
+    if model.checkpoint.adapter:
         raise UsageError("an OmniVoice checkpoint cannot take an adapter; merge it in first")
-    path = model.source.file("config.json")
-    with model.loading("config"):
-        saved = json.loads(path.read_bytes()) if path else {}
+    with model.checkpoint.loading("config"):
+        saved = model.checkpoint.source.read_json("config.json")
         if missing := [key for key in _KEYS if saved.get(key) is None]:
             raise UsageError(
-                f"{model.options.model} is not an OmniVoice checkpoint: "
+                f"{model.checkpoint.name} is not an OmniVoice checkpoint: "
                 f"it has no config.json that gives {missing[0]}"
             )
         config = AudioConfig(*(saved[key] for key in _KEYS))

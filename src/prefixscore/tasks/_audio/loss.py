@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._errors import NOT_FINITE, RowError, UsageError, each
+from prefixscore._errors import RowError, UsageError, check_finite, each
 from prefixscore._model import Model
 from prefixscore._table.losses import mean_loss, report_losses, tally_losses
 from prefixscore._table.task import Result, Row
@@ -70,12 +71,9 @@ class AudioLossTask(AudioTask):
 
         return each(sample_of, rows)
 
-    def run(self, model: Model, rows: Sequence[AudioSample]) -> list[Result | RowError]:
+    def run(self, model: Model, rows: Sequence[AudioSample]) -> Iterator[Result | RowError]:
         audio, warnings = _audio_model(model), self._warnings(model)
-        return [
-            _as_row(sums, (sample.labels >= 0).sum(1), audio.config.weights, warnings)
-            for sample, sums in zip(rows, audio.loss_sums(rows), strict=True)
-        ]
+        return each(partial(_as_row, audio.config.weights, warnings), rows, audio.loss_sums(rows))
 
     def tally(self, table: pa.Table) -> Counter[str]:
         losses = table[self.column_prefix + "loss"].drop_null().to_pylist()
@@ -95,10 +93,10 @@ def _audio_model(model: Model) -> "AudioModel":
 
 
 def _as_row(
-    sums: np.ndarray, counts: np.ndarray, weights: Sequence[float], warnings: list[str]
-) -> Result | RowError:
-    if not np.isfinite(sums).all():
-        return RowError(f"non-finite loss: {NOT_FINITE}")
+    weights: Sequence[float], warnings: list[str], sample: AudioSample, sums: np.ndarray
+) -> Result:
+    check_finite(sums, what="loss")
+    counts = (sample.labels >= 0).sum(1)
     result: Result = {"codebook_loss_sums": sums.tolist(), "codebook_counts": counts.tolist()}
     if not counts.any():
         return result | {"warnings": [*warnings, "nothing masked: the row has no loss"]}

@@ -1,9 +1,7 @@
 """An OmniVoice checkpoint: a transformers backbone with attention both ways, and audio heads."""
 
-import json
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +10,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import MODEL_MAPPING, AutoConfig
+from transformers import AutoConfig
 
 from prefixscore._engine.device.transfers import without_cudnn_attention
 from prefixscore._engine.device.widening import InFloat32
 from prefixscore._engine.trie.fans import Limits
 from prefixscore._model import Model
 from prefixscore._model.source import Source
+from prefixscore._model.weights import load_body
 from prefixscore.tasks._audio.config import read_audio_config
 from prefixscore.tasks._audio.sample import AudioSample
 
@@ -29,9 +28,12 @@ class AudioModel:
         self._device, self._stats = model.device, model.stats
         on_cpu = self._device.type == "cpu"
         self._budget = model.options.max_batch_tokens or (1024 if on_cpu else 16384)
-        with model.loading("weights"):
-            weights = _read_weights(model.source)
-            backbone = model.with_headroom(lambda: self._load_backbone(weights, model.dtype))
+        with model.checkpoint.loading("weights"):
+            weights = _read_weights(model.checkpoint.source)
+            config, loader = AutoConfig.for_model(**self.config.backbone), model.loader
+            backbone = loader.with_headroom(
+                lambda: load_body(config, weights, "llm.", dtype=loader.dtype)[0]
+            )
             self._backbone = backbone.to(self._device)
             self._embeddings = self._table(weights, "audio_embeddings.weight")
             self._heads = self._table(weights, "audio_heads.weight")
@@ -92,16 +94,6 @@ class AudioModel:
             sums.append(functional.cross_entropy(logits, targets, reduction="sum"))
         return torch.stack(sums).tolist()
 
-    def _load_backbone(self, weights: dict[str, Tensor], dtype: torch.dtype) -> Any:
-        config = AutoConfig.for_model(**self.config.backbone)
-        own = {k.removeprefix("llm."): v for k, v in weights.items() if k.startswith("llm.")}
-        backbone, report = MODEL_MAPPING[type(config)].from_pretrained(
-            None, config=config, state_dict=own, dtype=dtype, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(f"the checkpoint has no llm.{missing[0]}")
-        return backbone.eval()
-
     def _table(self, weights: dict[str, Tensor], name: str) -> Tensor:
         """[codebooks, vocabulary, hidden], from the codebooks' rows laid end to end."""
         like = self._backbone.get_input_embeddings().weight
@@ -125,8 +117,8 @@ def batches_within(lengths: dict[int, int], budget: int) -> Iterator[list[int]]:
 
 def _read_weights(source: Source) -> dict[str, Tensor]:
     names = ["model.safetensors"]
-    if not source.file(names[0]) and (index := source.file("model.safetensors.index.json")):
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    if not source.file(names[0]) and (index := source.read_json("model.safetensors.index.json")):
+        names = sorted(set(index["weight_map"].values()))
     weights: dict[str, Tensor] = {}
     for name in names:
         if (path := source.file(name)) is None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefixscore._model.tokenizers import tokenizer_only
+from prefixscore._model.model import tokenizer_only
 from prefixscore.tasks._audio.markers import MarkedEncoder
 from prefixscore.tasks._audio.row import parse_row
 from prefixscore.tasks._audio.sample import draw_sample

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from prefixscore._engine.trie.fans import Fan, branch_counts
-from prefixscore._errors import NOT_FINITE, RowError
+from prefixscore._errors import RowError, check_finite, each
 from prefixscore._model import Model
+from prefixscore._table.task import Result
 from prefixscore._text.nesting import separate_totals
 from prefixscore._text.rule import NO_START, EncodedRow
-from prefixscore.tasks._decide.agentjev import hidden_state_engine
 from prefixscore.tasks._decide.head_files import HeadFiles
-from prefixscore.tasks._decide.questions import Answer, Question
+from prefixscore.tasks._decide.questions import Question
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,16 +45,8 @@ class DecideRequest:
         return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.warnings))
 
 
-@dataclass(frozen=True, slots=True)
-class Decision:
-    answers: list[Answer]
-    warnings: list[str]
-    close_calls: list[str]
-    """Those of the warnings that name an answer which float32 may not give."""
-
-
-def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> list[Decision | RowError]:
-    """Answer the requests together. One that fails gives its error as a value."""
+def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
+    """Answer the requests together. Gives each one's `answers` and `warnings`."""
     found = {}
     for head in dict.fromkeys(request.head for request in requests):
         alike = [request for request in requests if request.head == head]
@@ -62,7 +55,8 @@ def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> list[Dec
             if head
             else zero_shot_distributions(model, [p for request in alike for p in request.prompts])
         )
-    return [_decision(model, r, list(islice(found[r.head], len(r.questions)))) for r in requests]
+    own = (list(islice(found[request.head], len(request.questions))) for request in requests)
+    return each(partial(_decision, model), requests, own)
 
 
 def zero_shot_distributions(model: Model, prompts: Sequence[EncodedRow]) -> list[Distribution]:
@@ -83,13 +77,13 @@ def _softmax(prompt: EncodedRow, totals: np.ndarray) -> Distribution:
 def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequence["Tensor"]:
     """For each question of each request: [candidates, hidden]."""
     fans = [fan for request in requests for fan in request.fans]
-    return hidden_state_engine(model).last_hidden(fans).split([len(f.branches) for f in fans])
+    return model.engine.last_hidden(fans).split([len(f.branches) for f in fans])
 
 
 def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
     from prefixscore.tasks._decide.head import load_head
 
-    width = hidden_state_engine(model).hidden_size
+    width = model.engine.hidden_size
     return model.keep(files, lambda: load_head(files, width).to(model.device))
 
 
@@ -104,14 +98,11 @@ def _with_head(
     ]
 
 
-def _decision(
-    model: Model, request: DecideRequest, distributions: list[Distribution]
-) -> Decision | RowError:
-    if not np.isfinite(np.concatenate(distributions)).all():
-        return RowError(f"non-finite score: {NOT_FINITE}")
+def _decision(model: Model, request: DecideRequest, distributions: list[Distribution]) -> Result:
+    check_finite(np.concatenate(distributions))
     answers = list(map(Question.answer, request.questions, distributions))
-    close = list(_close_calls(model, request, distributions)) if model.drift.token else []
-    return Decision(answers, request.warnings + close, close)
+    close = _close_calls(model, request, distributions) if model.drift.token else ()
+    return {"answers": answers, "warnings": [*request.warnings, *close]}
 
 
 def _close_calls(

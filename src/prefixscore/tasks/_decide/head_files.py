@@ -10,6 +10,7 @@ from typing import Any
 
 from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.checksums import is_sealed, sealed
+from prefixscore._model import Model
 from prefixscore.tasks._decide.scope import Scope, parse_scope
 
 FORMAT_VERSION = 3
@@ -48,6 +49,18 @@ class HeadFiles:
             )
 
 
+def built_in_head(model: Model) -> HeadFiles | None:
+    """That of an AgentJev checkpoint, which keeps it in one file with the backbone."""
+
+    def read(weights: Path) -> HeadFiles:
+        with model.checkpoint.loading("temperatures.json"):
+            stored = model.checkpoint.source.read_json("temperatures.json")
+            return HeadFiles(weights, _parse_temperatures(stored))
+
+    weights = model.kind.agentjev_weights
+    return model.keep("built-in head", lambda: read(weights)) if weights else None
+
+
 def read_head_folder(folder: str) -> HeadFiles:
     path = Path(folder, DESCRIPTION)
     try:
@@ -55,7 +68,7 @@ def read_head_folder(folder: str) -> HeadFiles:
         if (version := stored["format_version"]) in range(1, FORMAT_VERSION + 1):
             if (version > 2 or "checksum" in stored) and not is_sealed(stored):
                 raise ValueError("it does not match its checksum")
-            temperatures = parse_temperatures(stored["temperatures"])
+            temperatures = _parse_temperatures(stored["temperatures"])
             digest, backbone = str(stored["weights_sha256"]), dict(stored["backbone"])
             scope = parse_scope(stored["fitted_on"]) if version > 1 else None
             return HeadFiles(Path(folder, WEIGHTS), temperatures, digest, backbone, scope)
@@ -87,7 +100,7 @@ def head_folder_files(
     return {WEIGHTS: weights, DESCRIPTION: json.dumps(sealed(description), indent=1).encode()}
 
 
-def parse_temperatures(stored: Any) -> dict[str, float]:
+def _parse_temperatures(stored: Any) -> dict[str, float]:
     """Each question type's temperature, given bare or as `{"temperature": t}`; 1 if absent."""
     temperatures = {}
     for kind in QUESTION_TYPES:

@@ -11,6 +11,7 @@ from typing import Any
 
 from prefixscore._errors import RowError, first_line
 from prefixscore._labels.gold import FORMATS, KEYS, LABELS, named, readings
+from prefixscore._table.cells import as_python
 from prefixscore._text.nested import parse_nested
 from prefixscore._text.template import is_media
 
@@ -100,7 +101,7 @@ def parse_questions(questions: object) -> list[Question]:
     """Check a list of questions, given as values or written out."""
     if isinstance(questions, str):
         questions = parse_nested(questions, "bad questions") if questions.strip() else None
-    questions = _as_python(questions)
+    questions = as_python(questions)
     if questions is not None and not isinstance(questions, list | tuple):
         raise RowError(f"bad questions: expected a list, not {_kind(questions)}")
     if not questions:
@@ -115,7 +116,7 @@ def _parse_question(fields: object, index: int) -> Question:
     with _blaming("bad question", str(index)):
         if not isinstance(fields, Mapping):
             raise ValueError(f"expected an object, not {_kind(fields)}")
-        fields = {name: _as_python(value) for name, value in fields.items() if value is not None}
+        fields = {name: as_python(value) for name, value in fields.items() if value is not None}
         name = fields.get("id", index)
         if isinstance(name, bool) or not isinstance(name, str | Integral) or not str(name).strip():
             raise ValueError(f"its id is {_kind(name)}, but must be non-blank text")
@@ -160,7 +161,7 @@ def _candidates(kind: object, fields: Mapping[str, Any]) -> list[tuple[str, obje
 
 def _level_text(level: object) -> object:
     """A number as text. Parquet turns 1 into 1.0 beside 1.5, which must not change the prompt."""
-    level = _as_python(level)
+    level = as_python(level)
     if isinstance(level, bool) or not isinstance(level, int | float) or not math.isfinite(level):
         return level
     return str(int(level) if level == int(level) else level)
@@ -168,7 +169,7 @@ def _level_text(level: object) -> object:
 
 def _render(value: object, what: str) -> str:
     """Text as it is; an object or array as canonical JSON."""
-    if is_media(value := _as_python(value)):
+    if is_media(value := as_python(value)):
         raise ValueError(f"{what} holds an image or other bytes, not text")
     if isinstance(value, dict | list | tuple):
         try:
@@ -196,10 +197,6 @@ def _blaming(cause: str, name: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise RowError(f"{cause}: question {name!r:.60}: {error}") from None
-
-
-def _as_python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _as_json(value: Any) -> Any:

@@ -11,7 +11,9 @@ Scope = Mapping[str, Mapping[str, Any]]
 """For each type of question: its `questions`, their `descriptions`, and under `offered` those of
 each question. A list is None if it was open: the training rows kept bringing new texts."""
 
+ANY_QUESTION = {"type": "boolean", "question": "Is the parcel late?"}
 _MOST_KEPT, _MOST_SEEN_ONCE = 4096, 0.05
+_OPTIONS_IN_AN_EXAMPLE = 8
 
 
 def scope_of(questions: Iterable[Question]) -> Scope:
@@ -40,6 +42,19 @@ def check_scope(scope: Scope | None, questions: Sequence[Question]) -> None:
                 f"unknown question: the head was not fitted on {new} (question {question.id!r:.60})"
                 "; fit one that is, or ask without a head"
             )
+
+
+def example_question(kind: str, known: Mapping[str, Any]) -> dict[str, Any]:
+    """One that is within the scope of that type."""
+    text = min(known["questions"] or [ANY_QUESTION["question"]])
+    asked, offered = {"type": kind, "question": text}, known["offered"].get(text)
+    seen = sorted(offered or known["descriptions"] or ())
+    if kind != "boolean":
+        listed = seen[:_OPTIONS_IN_AN_EXAMPLE] or ["no", "yes"]
+        return asked | {"levels" if kind == "score" else "options": listed}
+    if not seen or {"TRUE", "FALSE"} <= set(seen):
+        return asked
+    return asked | {"criteria": {"false": seen[0], "true": seen[1]}}
 
 
 def _scope_of_type(questions: list[Question]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._errors import RowError, UsageError, each
 from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
 from prefixscore._labels.metrics import judge
@@ -26,17 +25,11 @@ from prefixscore._table.task import Prepared, Result, Row
 from prefixscore._text.chat import Slot
 from prefixscore._text.nested import parse_nested
 from prefixscore._text.rule import EncodedRow
-from prefixscore.tasks._decide.agentjev import built_in_head, check_backbone, hidden_state_engine
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
-from prefixscore.tasks._decide.head_files import HeadFiles, read_head_folder
+from prefixscore.tasks._decide.head_files import HeadFiles, built_in_head, read_head_folder
 from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
-from prefixscore.tasks._decide.questions import (
-    Answer,
-    Question,
-    parse_questions,
-    parse_state,
-)
-from prefixscore.tasks._decide.scope import check_scope
+from prefixscore.tasks._decide.questions import Answer, Question, parse_questions, parse_state
+from prefixscore.tasks._decide.scope import check_scope, example_question
 
 _ANSWER = {
     "id": pa.string(),
@@ -92,7 +85,12 @@ class QuestionsTask(GoldTask[Prepared]):
         return [TOOLS]
 
     def check(self, model: Model) -> None:
-        check_backbone(model)
+        checkpoint = model.checkpoint
+        if not model.kind.agentjev_weights:
+            super().check(model)
+        elif checkpoint.adapter:
+            raise UsageError(f"{checkpoint.name} is an AgentJev checkpoint, and takes no adapter")
+        _ = checkpoint.config, checkpoint.tokenizer
         if self.questions is not None and self.questions_column != QuestionsTask.questions_column:
             raise UsageError("give either --questions-column or the questions, not both")
         if flags := self._chat_flags():
@@ -175,6 +173,11 @@ class DecideTask(QuestionsTask[DecideRequest]):
     def _head_for(self, model: Model) -> HeadFiles | None:
         return self._fitted_head or built_in_head(model)
 
+    def examples(self) -> list[dict[str, Any]] | None:
+        """Questions that its fitted head knows, or None if it answers any."""
+        scope = self._fitted_head.scope if self._fitted_head else None
+        return [example_question(kind, known) for kind, known in scope.items()] if scope else None
+
     def result_fields(self) -> list[pa.Field]:
         return [pa.field("answers", pa.list_(pa.struct(_ANSWER)))]
 
@@ -185,13 +188,13 @@ class DecideTask(QuestionsTask[DecideRequest]):
     def check(self, model: Model) -> None:
         super().check(model)
         if self._fitted_head:
-            self._fitted_head.check_fitted_on(model.identity())
+            self._fitted_head.check_fitted_on(model.checkpoint.identity)
         listing = ["--list-options"] * self.list_options
         if self._head_for(model) and (flags := self._chat_flags() + listing):
             raise UsageError(f"{flags[0]} has no effect with a head, which has a prompt of its own")
 
     def load(self, model: Model) -> None:
-        hidden_state_engine(model)
+        super().load(model)
         if head := self._head_for(model):
             loaded_head(model, head)
 
@@ -207,16 +210,10 @@ class DecideTask(QuestionsTask[DecideRequest]):
         return each(request, rows)
 
     def run(self, model: Model, rows: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
-        return each(
-            lambda made: {
-                "answers": list(map(_as_struct, made.answers)),
-                "warnings": made.warnings,
-            },
-            decide_requests(model, rows),
-        )
+        return decide_requests(model, rows)
 
-    def cost(self, rows: Sequence[DecideRequest]) -> int:
-        return joint_cost([fan for row in rows for fan in row.fans])
+    def as_cells(self, result: Result) -> Result:
+        return result | {"answers": list(map(_as_struct, result["answers"]))}
 
     def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()

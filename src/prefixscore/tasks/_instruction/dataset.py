@@ -12,7 +12,7 @@ from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model
-from prefixscore._model.tokenizers import tokenizer_only
+from prefixscore._model.model import tokenizer_only
 from prefixscore._table.run import prepared_rows
 from prefixscore.tasks._instruction.sample import InstructionSample
 from prefixscore.tasks._instruction.task import InstructionSamplesTask

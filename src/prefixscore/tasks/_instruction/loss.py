@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.trie.fans import Fan, joint_cost
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import Flags, Tokens
-from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
+from prefixscore._errors import RowError, UsageError, check_finite, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.losses import loss_metrics, report_losses, tally_losses
@@ -80,7 +80,7 @@ class LossTask(InstructionTask[LossRequest]):
         return bool(self.append_eos or self.messages_column or self.turns == "all")
 
     def check(self, model: Model) -> None:
-        model.check_causal()
+        super().check(model)
         self._check_tokenizer(model)
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[LossRequest | RowError]:
@@ -99,7 +99,7 @@ class LossTask(InstructionTask[LossRequest]):
             bounded = each(lambda row: rule.bound(tokenizer, row, limits.context, cut=cut), texts)
             return self._responses(model, rule.encode_rows(tokenizer, bounded))
 
-        def request(forms: tuple[Response | RowError, ...]) -> LossRequest:
+        def request(*forms: Response | RowError) -> LossRequest:
             return LossRequest(
                 [
                     replace(form, row=rule.fit_model(tokenizer, form.row, limits, cut=cut))
@@ -115,15 +115,12 @@ class LossTask(InstructionTask[LossRequest]):
             texts = tee(each(partial(self._texts, model), rows), 1 + self.ifd)
             streams = [of_texts(texts[0])]
             streams += [of_texts(each(lambda row: replace(row, prompt=""), t)) for t in texts[1:]]
-        return each(request, zip(*streams, strict=True))
+        return each(request, *streams)
 
-    def run(self, model: Model, rows: Sequence[LossRequest]) -> list[Result | RowError]:
+    def run(self, model: Model, rows: Sequence[LossRequest]) -> Iterator[Result | RowError]:
         scores = model.engine.score([fan for row in rows for fan in row.fans])
         losses = iter(np.split(np.abs(scores.log_probs), scores.offsets[1:]))
-        return [_as_row(row, list(islice(losses, len(row.responses)))) for row in rows]
-
-    def cost(self, rows: Sequence[LossRequest]) -> int:
-        return joint_cost([fan for row in rows for fan in row.fans])
+        return each(_as_row, rows, (list(islice(losses, len(row.responses))) for row in rows))
 
     def tally(self, table: pa.Table) -> Counter[str]:
         columns = (table[self.column_prefix + name] for name in ("loss", "num_tokens"))
@@ -141,11 +138,10 @@ def _last_reply(whole: Conversation) -> TextRow:
     return TextRow("", (whole.text[start:],))
 
 
-def _as_row(row: LossRequest, token_losses: list[np.ndarray]) -> Result | RowError:
+def _as_row(row: LossRequest, token_losses: list[np.ndarray]) -> Result:
     own, turns = token_losses[0], row.responses[0].turns
     losses = [own[turns >= 0].mean(), *map(np.mean, token_losses[1:])]
-    if not np.isfinite(losses).all():
-        return RowError(f"non-finite loss: {NOT_FINITE}")
+    check_finite(losses, what="loss")
     with np.errstate(over="ignore"):
         result: Result = {"loss": losses[0], "perplexity": np.exp(losses[0])}
     if len(losses) > 1:

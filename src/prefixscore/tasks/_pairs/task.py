@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.trie.fans import Fan, joint_cost
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import common_prefix
-from prefixscore._errors import NOT_FINITE, RowError, each, or_raise
+from prefixscore._errors import RowError, check_finite, each, or_raise
 from prefixscore._labels.metrics import accuracy_metrics, accuracy_text
 from prefixscore._model import Model
 from prefixscore._options import option
@@ -66,13 +66,13 @@ class PairsTask(ChatTask[Pair]):
         return list(pa.schema(figures | {f"{side}_tokens": pa.int32() for side in SIDES}))
 
     def check(self, model: Model) -> None:
-        if not model.is_classifier:
+        if not model.kind.is_classifier:
             super().check(model)
         if flags := self._chat_flags("chat"):
             self._check_template(model, flags[0])
 
     def load(self, model: Model) -> None:
-        _ = model.classifier if model.is_classifier else model.engine
+        _ = model.classifier if model.kind.is_classifier else model.engine
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Pair | RowError]:
         sides = self.chosen_column, self.rejected_column
@@ -80,17 +80,13 @@ class PairsTask(ChatTask[Pair]):
         texts = each(partial(self._texts, model), read)
         cut = self.truncate is not None
         encoded = rule.encode_for_model(model.tokenizer, texts, model.limits, cut=cut)
-        return each(lambda both: self._pair(model, *both), zip(again, encoded, strict=True))
+        return each(partial(self._pair, model), again, encoded)
 
     def run(self, model: Model, rows: Sequence[Pair]) -> Iterator[Result | RowError]:
         fans = [fan for row in rows for fan in row.fans]
-        values = (
-            model.classifier(fans) if model.is_classifier else model.engine.score(fans).totals()
-        )
-        return each(partial(_as_row, model), zip(rows, values.reshape(-1, 2), strict=True))
-
-    def cost(self, rows: Sequence[Pair]) -> int:
-        return joint_cost([fan for row in rows for fan in row.fans])
+        is_reward = model.kind.is_classifier
+        values = model.classifier(fans) if is_reward else model.engine.score(fans).totals()
+        return each(partial(_as_row, model), rows, values.reshape(-1, 2))
 
     def tally(self, table: pa.Table) -> Counter[str]:
         margins = table[self.column_prefix + "margin"].to_numpy()
@@ -126,24 +122,22 @@ class PairsTask(ChatTask[Pair]):
             raise RowError("no EOS: the tokenizer has none to end a reply with; use --no-end-turn")
         else:
             texts = row.as_text(end)
-        return _with_no_empty_reply(texts) if model.is_classifier else texts
+        return _with_no_empty_reply(texts) if model.kind.is_classifier else texts
 
-    def _pair(
-        self, model: Model, row: Preference | RowError, outcome: EncodedRow | RowError
-    ) -> Pair:
+    def _pair(self, model: Model, row: Preference, outcome: EncodedRow | RowError) -> Pair:
         if isinstance(outcome, RowError) and str(outcome).startswith("empty candidates"):
             raise RowError("empty reply: neither has any tokens")
         encoded = or_raise(outcome)
         if len(empty := np.flatnonzero(encoded.starts == rule.NO_START)):
             raise RowError(f"empty reply: the {SIDES[empty[0]]} one has no tokens")
         pair = Pair([encoded.fan], encoded.fan.branches.lengths.tolist(), encoded.warnings)
-        if not model.is_classifier:
+        if not model.kind.is_classifier:
             return pair
         # A reward model gets no borrowed BOS, and the tokenizer's own closing tokens once.
         paths, closing = encoded.fan.paths(), model.tokenizer.closing
         if encoded.borrowed_opener:
             paths = [path[1:] for path in paths]
-        if not self._is_chat(model, or_raise(row)):
+        if not self._is_chat(model, row):
             paths = [np.append(p, closing[common_prefix(p[-1:], closing) :]) for p in paths]
         return replace(pair, fans=model.classified(paths))
 
@@ -157,12 +151,11 @@ def _with_no_empty_reply(texts: TextRow) -> TextRow:
     return replace(texts, prompt=prompt, candidates=replies)
 
 
-def _as_row(model: Model, scored: tuple[Pair, np.ndarray]) -> Result:
-    pair, (chosen, rejected) = scored
-    if not np.isfinite(chosen - rejected):
-        raise RowError(f"non-finite score: {NOT_FINITE}")
+def _as_row(model: Model, pair: Pair, values: np.ndarray) -> Result:
+    check_finite(values)
+    chosen, rejected = values
     tokens = {f"{side}_tokens": n for side, n in zip(SIDES, pair.reply_tokens, strict=True)}
     scores = {"chosen_score": chosen, "rejected_score": rejected, "margin": chosen - rejected}
-    drift = model.drift
-    errors = model.classifier.drift if model.is_classifier else drift.of_totals(pair.reply_tokens)
-    return {**scores, **tokens, "warnings": pair.warnings + drift.close_call(scored[1], errors)}
+    drift, is_reward = model.drift, model.kind.is_classifier
+    errors = model.classifier.drift if is_reward else drift.of_totals(pair.reply_tokens)
+    return {**scores, **tokens, "warnings": pair.warnings + drift.close_call(values, errors)}

@@ -1,6 +1,5 @@
 """What sentence-transformers' `CrossEncoder` would do with a checkpoint, read from its files."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -84,7 +83,7 @@ class CrossEncoder:
 
 def read_cross_encoder(model: Model) -> CrossEncoder | None:
     """None for a causal model that is no reranker."""
-    with model.loading("settings for reranking"):
+    with model.checkpoint.loading("settings for reranking"):
         settings = _json(model, "config_sentence_transformers.json")
         saved = settings.get("model_type") == "CrossEncoder"
         first = _json(model, "sentence_bert_config.json") if saved else {}
@@ -100,7 +99,7 @@ def read_cross_encoder(model: Model) -> CrossEncoder | None:
         elif not saved:
             found = replace(found, message_format=_format_that_shows(found, model))
 
-        if saved or model.is_classifier:
+        if saved or model.kind.is_classifier:
             tokens = _logit_tokens(model, _json(model, "modules.json")[1:] if saved else [])
         elif found.message_format and _is_made_for_pairs(found, model.tokenizer):
             tokens = _yes_and_no(model)
@@ -109,7 +108,7 @@ def read_cross_encoder(model: Model) -> CrossEncoder | None:
         length = _max_length(model, first)
         return replace(
             found,
-            activation=_activation(settings, model.config),
+            activation=_activation(settings, model.checkpoint.config),
             logit_tokens=tokens,
             max_length=length,
             cutter=deepcopy(model.tokenizer.hf) if length and not found.message_format else None,
@@ -148,8 +147,8 @@ def _yes_and_no(model: Model) -> list[int]:
 
 
 def _json(model: Model, name: str) -> Any:
-    path = (model.adapter and model.adapter.file(name)) or model.source.file(name)
-    return json.loads(path.read_bytes()) if path else {}
+    adapter = model.checkpoint.adapter
+    return (adapter if adapter and adapter.file(name) else model.checkpoint.source).read_json(name)
 
 
 def _activation(settings: Mapping[str, Any], config: Any) -> Callable[[np.ndarray], np.ndarray]:
@@ -166,9 +165,9 @@ def _activation(settings: Mapping[str, Any], config: Any) -> Callable[[np.ndarra
 
 def _logit_tokens(model: Model, later_modules: list[dict[str, str]]) -> list[int]:
     kinds = [module["type"].rpartition(".")[2] for module in later_modules]
-    if kinds != ([] if model.is_classifier else ["LogitScore"]):
+    if kinds != ([] if model.kind.is_classifier else ["LogitScore"]):
         raise UsageError(
-            f"{model.options.model} is a CrossEncoder ending in {', '.join(kinds) or 'nothing'}; "
+            f"{model.checkpoint.name} is a CrossEncoder ending in {', '.join(kinds) or 'nothing'}; "
             "only a classification head or a LogitScore can be run"
         )
     settings = _json(model, f"{later_modules[0]['path']}/config.json") if kinds else {}

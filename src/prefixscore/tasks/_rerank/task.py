@@ -1,7 +1,7 @@
 """The rerank task: how relevant is each document to the query?"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.trie.fans import Fan, joint_cost
-from prefixscore._errors import NOT_FINITE, RowError, UsageError, each, or_raise
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._errors import RowError, UsageError, check_finite, each, or_raise
 from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
 from prefixscore._labels.ranking import (
     figures_of,
@@ -20,7 +20,7 @@ from prefixscore._labels.ranking import (
 )
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.cells import as_text
+from prefixscore._table.cells import as_python, as_text
 from prefixscore._table.rows import parse_list, read_rows
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
@@ -93,16 +93,16 @@ class RerankTask(GoldTask[Query]):
         )
 
     def check(self, model: Model) -> None:
-        if not model.is_classifier:
+        if not model.kind.is_classifier:
             super().check(model)
         encoder = self._cross_encoder(model)
         if self.chat and encoder:
-            raise UsageError(f"{model.options.model} is a reranker, so it takes no --chat")
+            raise UsageError(f"{model.checkpoint.name} is a reranker, so it takes no --chat")
         if self.chat:
             self._check_template(model)
 
     def load(self, model: Model) -> None:
-        _ = model.classifier if model.is_classifier else model.engine
+        _ = model.classifier if model.kind.is_classifier else model.engine
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Query | RowError]:
         return each(partial(self._query, model), rows)
@@ -112,19 +112,25 @@ class RerankTask(GoldTask[Query]):
         if not encoder:
             values = model.engine.score(fans).totals().reshape(-1, 2) @ [1, -1]
             error = model.drift.of_totals(fans[0].branches.lengths.sum())
-        elif model.is_classifier:
+        elif model.kind.is_classifier:
             values, error = model.classifier(fans), np.array(model.classifier.drift)
         else:
             logits = model.engine.last_logits(fans, encoder.logit_tokens)
             values = logits @ [1, -1][: logits.shape[1]]
             error = model.drift.of_totals(logits.shape[1])
-        each_row = np.split(values, np.cumsum([len(row.fans) for row in rows]))
-        close_call = partial(model.drift.close_call, errors=error)
-        as_row = partial(_as_row, self._activation(model), close_call)
-        return each(lambda both: as_row(*both), zip(rows, each_row, strict=False))
+        activation = encoder.activation if encoder else sigmoid
 
-    def cost(self, rows: Sequence[Query]) -> int:
-        return joint_cost([fan for row in rows for fan in row.fans])
+        def result(row: Query, own: np.ndarray) -> Result:
+            check_finite(own)
+            return {
+                "logits": own,  # the table leaves them out
+                "relevance": activation(own).tolist(),
+                # By the logits, since a sigmoid rounds large ones to 1.
+                "ranking": np.argsort(-own, kind="stable").tolist(),
+                "warnings": row.warnings + model.drift.close_call(own, error),
+            }
+
+        return each(result, rows, np.split(values, np.cumsum([len(row.fans) for row in rows])[:-1]))
 
     def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
@@ -152,10 +158,6 @@ class RerankTask(GoldTask[Query]):
             for row in read_rows(table, [gold, self.documents_column, relevance]):
                 documents = _documents(row[self.documents_column])
                 yield *grade_readings(row.get(gold), documents, self.gold_labels), row[relevance]
-
-    def _activation(self, model: Model) -> Callable[[np.ndarray], np.ndarray]:
-        encoder = self._cross_encoder(model)
-        return encoder.activation if encoder else sigmoid
 
     def _cross_encoder(self, model: Model) -> CrossEncoder | None:
         found = model.keep(CrossEncoder, lambda: read_cross_encoder(model))
@@ -210,7 +212,8 @@ class RerankTask(GoldTask[Query]):
                 path, cut = encoder.tokens(tokenizer, query, document)
             if not len(path):
                 raise RowError("empty text: the query and a document have no tokens")
-            return model.classified([path])[0] if model.is_classifier else Fan.to_last(path), cut
+            [fan] = model.classified([path]) if model.kind.is_classifier else [Fan.to_last(path)]
+            return fan, cut
         if self.chat:
             prompt = self._chat(model).slot([{"role": "user", "content": prompt}]).prompt
         space = "" if self.chat or prompt[-1:].isspace() else " "
@@ -219,27 +222,10 @@ class RerankTask(GoldTask[Query]):
 
 
 def _documents(cell: Any) -> list[str]:
-    documents = parse_list(cell, "documents") if isinstance(cell, str) and cell.strip() else cell
-    documents = documents.tolist() if hasattr(documents, "tolist") else documents
+    is_written_out = isinstance(cell, str) and cell.strip()
+    documents = parse_list(cell, "documents") if is_written_out else as_python(cell)
     if not documents:
         raise RowError("no documents")
     if not isinstance(documents, list | tuple):
         raise RowError(f"bad documents: expected a list, not {type(documents).__name__}")
     return [as_text(document, "document") for document in documents]
-
-
-def _as_row(
-    activation: Callable[[np.ndarray], np.ndarray],
-    close_call: Callable[[np.ndarray], tuple[str, ...]],
-    row: Query,
-    values: np.ndarray,
-) -> Result:
-    if not np.isfinite(values).all():
-        raise RowError(f"non-finite score: {NOT_FINITE}")
-    # By the values themselves, since a sigmoid rounds large ones to 1.
-    ranking = np.argsort(-values, kind="stable").tolist()
-    return {
-        "relevance": activation(values).tolist(),
-        "ranking": ranking,
-        "warnings": row.warnings + close_call(values),
-    }

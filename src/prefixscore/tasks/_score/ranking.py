@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import BranchScores, Contest, Fan, branch_counts
 from prefixscore._engine.trie.ragged import Flags, Indices, Ragged, offsets_of, spans
-from prefixscore._errors import NOT_FINITE
+from prefixscore._errors import not_finite
 from prefixscore._labels.baseline import baseline_totals
 from prefixscore._model import Model
 from prefixscore._text.nesting import nested_pairs, separate_totals
@@ -18,7 +18,6 @@ from prefixscore._text.rule import NO_START, EncodedRow
 
 Normalize = Literal["token", "char"]
 
-_FAILED = f"non-finite score: {NOT_FINITE}"
 _STARTS_DIFFER = (
     "starts differ: a token spans the end of the prompt, so probability and best "
     "compare totals from the earliest start"
@@ -103,7 +102,7 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
             "best": pa.array(ranking.best, pa.int32(), mask=failed),
             "best_candidate": pa.array(labels, pa.string()),
             "warnings": pa.array(warnings, pa.list_(pa.string())),
-            "error": pa.array([_FAILED if bad else None for bad in failed], pa.string()),
+            "error": pa.array([str(not_finite()) if bad else None for bad in failed], pa.string()),
         }
     )
 

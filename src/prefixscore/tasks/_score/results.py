@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-from prefixscore._errors import RowError
-from prefixscore._model import Model
-from prefixscore.tasks._score.ranking import ScoreRequest, rank_requests
+from prefixscore._table.task import Result
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +54,9 @@ class Scores(Sequence[CandidateScore]):
         return len(self.candidates)
 
 
-def score_requests(model: Model, requests: Sequence[ScoreRequest]) -> list[Scores | RowError]:
-    """Score the requests together. A row that fails gives its error as a value."""
-    return [
-        RowError(row["error"])
-        if row["error"]
-        else Scores([_candidate(**score) for score in row["scores"]], row["best"], row["warnings"])
-        for row in rank_requests(model, requests).to_pylist()
-    ]
+def scores_of(result: Result) -> Scores:
+    candidates = [_candidate(**score) for score in result["scores"]]
+    return Scores(candidates, result["best"], result["warnings"])
 
 
 def _candidate(tokens: list[dict[str, Any]] | None = None, **figures: Any) -> CandidateScore:

@@ -18,7 +18,7 @@ from prefixscore._labels.metrics import accuracy_metrics, judge_pick
 from prefixscore._labels.summary import pick_lines
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.cells import is_absent
+from prefixscore._table.cells import as_python, is_absent
 from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.rows import parse_list, read_rows
 from prefixscore._table.schema import input_columns
@@ -63,7 +63,7 @@ class ScoreTask(GoldTask[ScoreRequest]):
         super().__post_init__()
         if isinstance(self.candidate, str):
             raise UsageError("candidate takes a list, with one text for each candidate")
-        object.__setattr__(self, "candidates", _as_python(self.candidates))
+        object.__setattr__(self, "candidates", as_python(self.candidates))
         if self.top_k and self.normalize:
             raise UsageError(
                 "--top-k cannot be used with --normalize: a normalised score can rise as tokens "
@@ -151,7 +151,7 @@ class ScoreTask(GoldTask[ScoreRequest]):
             prompt = template.render(row) if template else row[self.prompt_column]
             if prompt is None:
                 raise RowError("null prompt")
-            prompt, candidates = _as_python(prompt), self._candidates_of(row)
+            prompt, candidates = as_python(prompt), self._candidates_of(row)
             if self.chat:
                 slot = chat.slot(prompt, row.get(TOOLS))
                 if self.end_turn and not slot.end:
@@ -176,7 +176,7 @@ class ScoreTask(GoldTask[ScoreRequest]):
 
         rows, *copies = tee(rows, 3 if self._baseline else 2)
         streams = map(encoded, (self._template, self._baseline), copies)
-        return each(lambda found: request(*found), zip(rows, *streams, strict=True))
+        return each(request, rows, *streams)
 
     def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
         return rank_requests(model, rows)
@@ -235,7 +235,7 @@ class ScoreTask(GoldTask[ScoreRequest]):
         if self.candidate_prefix or self.candidate_suffix or self.normalize == "char":
             raise RowError("bad candidates: token ids have no characters to count or add text to")
         complaint = "bad candidates: after a prompt of token ids, each must be token ids too"
-        listed: Iterable[Any] = ([] if own == "" else own for own in map(_as_python, candidates))
+        listed: Iterable[Any] = ([] if own == "" else own for own in map(as_python, candidates))
         return ids, [rule.token_ids(own, complaint) for own in listed]
 
 
@@ -244,12 +244,8 @@ def _option(template: Template, row: Row) -> str:
     return "" if is_blank else template.render(row)
 
 
-def _as_python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _as_list(candidates: Any) -> list[Any]:
-    candidates = _as_python(candidates)
+    candidates = as_python(candidates)
     if candidates is not None and not isinstance(candidates, list | tuple):
         raise RowError(f"bad candidates: expected a list, not {type(candidates).__name__}")
     if not candidates:

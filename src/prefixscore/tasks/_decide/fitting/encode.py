@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from itertools import islice, zip_longest
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from prefixscore._engine.trie.fans import Fan, joint_cost
-from prefixscore._errors import NOT_FINITE, RowError, each
+from prefixscore._engine.trie.fans import Fan
+from prefixscore._errors import RowError, check_finite, each
 from prefixscore._model import Model
 from prefixscore._table.task import Result, Row
-from prefixscore.tasks._decide.agentjev import hidden_state_engine
 from prefixscore.tasks._decide.answers import (
     TOKENS_LIKE_A_STATE,
     DecideRequest,
@@ -63,9 +61,6 @@ class EncodeTask(QuestionsTask[Labelled]):
         labelling = {"gold_column": self.gold_column, "gold_labels": self.gold_labels}
         return super().identity() | labelling
 
-    def load(self, model: Model) -> None:
-        hidden_state_engine(model)
-
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Labelled | RowError]:
         return each(lambda row: self._labelled(model, row), rows)
 
@@ -75,37 +70,29 @@ class EncodeTask(QuestionsTask[Labelled]):
             question.gold_readings()  # raises if no format fits
         fans, draw = head_fans(model, state, questions), _draw(state)
         prompts = []
-        if draw < REPORT_SHARE and not model.agentjev_weights:
+        if draw < REPORT_SHARE and not model.kind.agentjev_weights:
             prompts = self._zero_shot(model, row, state, questions)
         return Labelled(DecideRequest(questions, fans, prompts=prompts), draw)
 
-    def run(self, model: Model, rows: Sequence[Labelled]) -> list[Result | RowError]:
+    def run(self, model: Model, rows: Sequence[Labelled]) -> Iterator[Result | RowError]:
         vectors = iter(candidate_vectors(model, [row.request for row in rows]))
         prompts = [prompt for row in rows for prompt in row.request.prompts]
         zero_shot = iter(zero_shot_distributions(model, prompts))
-        return [
-            _as_row(
-                row,
-                [found.numpy().ravel() for found in islice(vectors, len(row.fans))],
-                list(islice(zero_shot, len(row.request.prompts))),
-            )
-            for row in rows
-        ]
+
+        def result(row: Labelled) -> Result:
+            own = [found.numpy().ravel() for found in islice(vectors, len(row.fans))]
+            answered = list(islice(zero_shot, len(row.request.prompts)))
+            check_finite(*own, *answered)
+            kinds = [question.type for question in row.request.questions]
+            encoded = list(zip_longest(kinds, own, answered))
+            return {"encoded_questions": encoded, "state_draw": row.draw}
+
+        return each(result, rows)
 
     def cost(self, rows: Sequence[Labelled]) -> int:
         """The stored vectors count too, so that a part stays small enough to hold."""
-        fans = [fan for row in rows for fan in row.request.fans]
-        return joint_cost(fans) + TOKENS_LIKE_A_STATE * sum(len(fan.branches) for fan in fans)
-
-
-def _as_row(
-    row: Labelled, vectors: list[np.ndarray], zero_shot: list[list[float]]
-) -> Result | RowError:
-    if not np.isfinite(np.concatenate([*vectors, *zero_shot])).all():
-        return RowError(f"non-finite score: {NOT_FINITE}")
-    kinds = [question.type for question in row.request.questions]
-    encoded = zip_longest(kinds, vectors, zero_shot)
-    return {"encoded_questions": list(encoded), "state_draw": row.draw}
+        vectors = sum(len(fan.branches) for row in rows for fan in row.fans)
+        return super().cost(rows) + TOKENS_LIKE_A_STATE * vectors
 
 
 def _draw(state: str) -> float:

@@ -14,9 +14,9 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from prefixscore._engine.hf.attention import LayerRule
 from prefixscore._engine.kernels import fused, triton_programs
 from prefixscore._engine.kernels.head import LinearHead
+from prefixscore._engine.kernels.interface import LayerRule
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.forest import scoring_forest
 

@@ -9,7 +9,7 @@ from prefixscore._engine.engine import Engine
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.trie.fans import Contest, Fan, Stats
 from prefixscore._engine.trie.ragged import Ragged
-from tests.support import tiny_module
+from tests.support import eager_log_probs, near, tiny_module
 
 
 def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1, compile="off"):
@@ -64,6 +64,21 @@ def search_rows(engine, rows, keep):
     """Each row's paths have one stem."""
     found = iter(by_path(engine.score([Contest(*fans_of(row), keep) for row in rows])))
     return [[next(found) for _ in row] for row in rows]
+
+
+def assert_as_eager(engine, module, paths, close=near):
+    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
+        assert scores.log_probs == close(eager_log_probs(module, p.tokens, p.start))
+
+
+def assert_search_finds_the_best(engine, module, stem=(5, 6), branches=40):
+    """Its branches have four tokens and many common starts, and some must be left unfinished."""
+    endings = np.random.default_rng(0).integers(3, 9, (branches, 4))
+    row = [path([*stem, *ending], len(stem)) for ending in endings]
+    totals = [sum(eager_log_probs(module, p.tokens, p.start)) for p in row]
+    [found] = search_rows(engine, [row], 1)
+    assert found[np.argmax(totals)].log_probs.sum() == near(max(totals))
+    assert None in found
 
 
 @st.composite

@@ -8,7 +8,7 @@ import torch
 from benchmarks.architectures import outcome_of
 from prefixscore._engine.kernels import tiled
 from prefixscore._errors import UsageError
-from tests.engine.strategies import branching_paths, make_engine, path, score_paths
+from tests.engine.strategies import assert_as_eager, branching_paths, make_engine, path, score_paths
 from tests.support import ROOT, eager_log_probs, near, tiny_module
 
 WINDOW = {"sliding_window": 20}  # longer than the probe's paths, shorter than the test's
@@ -178,10 +178,9 @@ def test_a_dropped_state_is_caught_even_in_half_precision(caplog):
 def test_a_model_that_runs_its_last_layer_twice_skips_nothing():
     module = tiny_module(num_hidden_layers=3)
     module.model.layers[1] = module.model.layers[2]
-    engine, paths = make_engine(module), branching_paths()
+    engine = make_engine(module)
     assert engine.method.reason.startswith(FOREST) and not engine.shared.skips_unread
-    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
-        assert scores.log_probs == near(eager_log_probs(module, p.tokens, p.start))
+    assert_as_eager(engine, module, branching_paths())
 
 
 def test_a_model_that_sees_later_tokens_is_refused():

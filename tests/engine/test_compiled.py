@@ -4,7 +4,6 @@ import gc
 import threading
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,20 +18,15 @@ from prefixscore._engine.hf import compiled
 from prefixscore._engine.kernels import products
 from tests.batch.jobs import assert_complete, save_rows
 from tests.engine.strategies import (
+    assert_as_eager,
+    assert_search_finds_the_best,
     branching_paths,
     forests,
     make_engine,
     path,
-    score_paths,
-    search_rows,
 )
 from tests.engine.test_architectures import FAMILIES
 from tests.support import eager_log_probs, near, tiny_module, tiny_tokenizer
-
-
-def assert_as_eager(engine, module, paths):
-    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
-        assert scores.log_probs == near(eager_log_probs(module, p.tokens, p.start))
 
 
 def traced_engine(module, **options):
@@ -85,14 +79,10 @@ class TestOneModel:
         assert not engine.shared.compiled.misses
 
     def test_a_search_finds_the_best(self, engine):
-        endings = np.random.default_rng(0).integers(3, 9, (60, 4))
-        row = [path([5, 6, *ending], 2) for ending in endings]
-        totals = [sum(eager_log_probs(self.module, p.tokens, 2)) for p in row]
         engine.shared.budget = Budget(1000)
         torch.set_num_threads(2)
-        [found] = search_rows(engine, [row], 1)
-        assert found[np.argmax(totals)].log_probs.sum() == near(max(totals))
-        assert None in found and not engine.shared.compiled.misses
+        assert_search_finds_the_best(engine, self.module)
+        assert not engine.shared.compiled.misses
 
     def test_it_goes_on_scoring_while_another_model_compiles(self, engine):
         stop, rounds, failures = threading.Event(), [], []

@@ -3,15 +3,20 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefixscore._engine import run
 from prefixscore._engine.kernels.head import LinearHead
-from tests.engine.strategies import branching_paths, make_engine, path, score_paths, search_rows
-from tests.support import eager_log_probs, near, tiny_module
+from tests.engine.strategies import (
+    assert_search_finds_the_best,
+    branching_paths,
+    make_engine,
+    path,
+    score_paths,
+)
+from tests.support import tiny_module
 
 
 @pytest.mark.parametrize("share", [True, False])
@@ -56,9 +61,6 @@ def test_other_calls_run_while_a_search_waits_and_spare_its_cached_prompt(monkey
         return wait
 
     monkeypatch.setattr(run, "download", slow_download)
-    row = [path([*header, *end], 30) for end in np.random.default_rng(0).integers(3, 9, (40, 4))]
     with ThreadPoolExecutor(1) as pool:
-        [found] = search_rows(engine, [row], 1)
-    totals = [sum(eager_log_probs(module, p.tokens, 30)) for p in row]
+        assert_search_finds_the_best(engine, module, header)
     assert len(others) > 1 and engine.stats.cached_tokens
-    assert found[np.argmax(totals)].log_probs.sum() == near(max(totals))

@@ -10,6 +10,7 @@ from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.packed.cache import PrefixCache
 from prefixscore._engine.trie import forest as forest_module
 from tests.engine.strategies import (
+    assert_as_eager,
     branching_paths,
     fans_of,
     forests,
@@ -41,8 +42,22 @@ def assert_right(engine, paths):
 
 def test_padded_batches_give_what_one_eager_forward_does():
     assert PLAIN.method.reason == "padded batches, since sharing is turned off"
-    for p, scores in zip(branching_paths(), score_paths(PLAIN, branching_paths()), strict=True):
-        assert scores.log_probs == near(eager_log_probs(MODULE, p.tokens, p.start))
+    assert_as_eager(PLAIN, MODULE, branching_paths())
+
+
+def test_no_fans_give_no_results():
+    assert SHARED.score([]).totals().shape == (0,)
+    assert SHARED.last_hidden([]).shape == (0, SHARED.hidden_size)
+
+
+@pytest.mark.parametrize("options", [{}, {"share": False}, {"share": False, "budget": 1}])
+def test_last_states_may_have_another_width_than_the_layers(options):
+    module = tiny_module("opt", num_key_value_heads=None, ffn_dim=48, word_embed_proj_dim=16)
+    paths = branching_paths(12)
+    states = make_engine(module, **options).last_hidden(fans_of(paths))
+    for p, state in zip(paths, states, strict=True):
+        own = module.model(torch.tensor([p.tokens.tolist()])).last_hidden_state[0, -1]
+        assert state.tolist() == near(own.tolist())
 
 
 @given(forests(), SCHEDULES, st.randoms())
@@ -99,7 +114,6 @@ class TestPrefixCache:
                     score_paths(self.engine, paths)
             follow(self.engine, schedule)
             assert_right(self.engine, paths)
-            assert cache.used_bytes <= max_bytes
             assert sum(t.nbytes for layer in cache.pool for t in layer) <= max_bytes
             assert len(set(cache.slots)) == len(cache.slots)
             assert set(cache.parent[cache.slots]) <= {-1, *cache.slots}
@@ -159,4 +173,4 @@ def test_a_nan_touches_no_other_path_now_or_later():
     for ours, theirs in score_paths(engine, [good, bad]), (searched, spoiled):
         assert ours.log_probs == near(eager_log_probs(MODULE, good.tokens, 4))
         assert np.isnan(theirs.log_probs).all()
-    assert engine.shared.cache.used_bytes == 0
+    assert not len(engine.shared.cache.slots)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 
 from prefixscore._engine.trie.fans import joint_cost
-from prefixscore._engine.trie.forest import scoring_forest, state_forest
+from prefixscore._engine.trie.forest import scoring_forest
 from tests.engine.strategies import fans_of, forests
 
 
@@ -31,5 +31,5 @@ def test_nodes_are_the_distinct_prefixes_and_see_only_their_ancestors(paths):
 
 @given(forests())
 def test_hidden_states_are_read_at_each_paths_end(paths):
-    forest = state_forest(fans_of(paths))
-    assert [spell(forest)[node] for node in forest.reads] == [tuple(p.tokens) for p in paths]
+    spelled = spell(forest := scoring_forest(fans_of(paths), top=None))
+    assert [spelled[node] for node in forest.reads] == [tuple(p.tokens) for p in paths]

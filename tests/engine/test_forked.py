@@ -45,6 +45,10 @@ MODES = st.builds(
 )
 
 
+def share_by(mode):
+    ENGINE._rung = replace(ENGINE._rung, shared=mode)
+
+
 def assert_right(engine, paths):
     for ours, alone in zip(score_paths(engine, paths), score_paths(ALONE, paths), strict=True):
         assert ours.log_probs == near(alone.log_probs)
@@ -53,14 +57,16 @@ def assert_right(engine, paths):
 
 @given(forests(), MODES)
 def test_any_forest_and_plan_match_separate_forwards(paths, mode):
-    ENGINE.shared, fans = mode, fans_of(paths)
+    share_by(mode)
+    fans = fans_of(paths)
     assert_right(ENGINE, paths)
     assert ENGINE.last_hidden(fans).numpy() == near(ALONE.last_hidden(fans).numpy())
 
 
 @given(forests())
 def test_free_forwards_compute_each_node_once(paths):
-    ENGINE.shared, before = replace(USUAL, costs=Costs(0)), ENGINE.stats.computed_tokens
+    share_by(replace(USUAL, costs=Costs(0)))
+    before = ENGINE.stats.computed_tokens
     score_paths(ENGINE, paths)
     fed = {tuple(p.tokens[:n]) for p in paths for n in range(1, len(p.tokens))}
     assert ENGINE.stats.computed_tokens - before == len(fed)
@@ -68,7 +74,7 @@ def test_free_forwards_compute_each_node_once(paths):
 
 @given(st.lists(forests(4), min_size=2, max_size=3), MODES, st.integers(0, 4))
 def test_results_and_the_bound_hold_in_any_state_of_the_cache(calls, mode, rows):
-    ENGINE.shared = replace(mode, cache=StateCache(rows * ROW_BYTES, mode.size))
+    share_by(replace(mode, cache=StateCache(rows * ROW_BYTES, mode.size)))
     for paths in [*calls, *calls]:
         assert_right(ENGINE, paths)
         assert ENGINE.shared.cache.used_bytes <= rows * ROW_BYTES
@@ -76,7 +82,7 @@ def test_results_and_the_bound_hold_in_any_state_of_the_cache(calls, mode, rows)
 
 @given(st.lists(forests(), min_size=1, max_size=2), st.integers(1, 3), MODES)
 def test_a_search_leaves_out_nothing_that_could_win(rows, keep, mode):
-    ENGINE.shared = replace(mode, cache=StateCache(1 << 20, mode.size))
+    share_by(replace(mode, cache=StateCache(1 << 20, mode.size)))
     rows = [[path([7, 8, index, *p.tokens], 3) for p in row] for index, row in enumerate(rows)]
     for row, found in zip(rows, search_rows(ENGINE, rows, keep), strict=True):
         full = score_paths(ALONE, row)
@@ -114,7 +120,7 @@ def test_a_long_conversation_holds_few_states(monkeypatch):
         return state
 
     monkeypatch.setattr(forked, "fork", counted)
-    ENGINE.shared = replace(USUAL, costs=Costs(0))
+    share_by(replace(USUAL, costs=Costs(0)))
     score_paths(ENGINE, [path([*range(10, end), 5, 5, 6], end - 10) for end in range(12, 130, 2)])
     assert len(most) > 100 and max(most) <= 4
 
@@ -129,4 +135,4 @@ def test_out_of_memory_makes_the_batches_smaller(share):
 
     with MODULE.model.layers[1].mlp.register_forward_pre_hook(fit_forty_tokens):
         assert_right(engine, branching_paths(36))
-    assert (engine.shared or engine._plain).budget.tokens < 256
+    assert (engine.shared or engine._rung.plain).budget.tokens < 256

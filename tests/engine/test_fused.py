@@ -6,23 +6,23 @@ import torch
 from hypothesis import given, settings
 
 from prefixscore._engine.choose import ladder
-from prefixscore._engine.hf.attention import LayerRule
 from prefixscore._engine.kernels import fused
 from prefixscore._engine.kernels.fused import FusedKernel
 from prefixscore._engine.kernels.head import LinearHead
+from prefixscore._engine.kernels.interface import LayerRule
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.trie.forest import scoring_forest
 from tests.engine.strategies import (
+    assert_as_eager,
+    assert_search_finds_the_best,
     branching_paths,
     fans_of,
     forests,
     make_engine,
     path,
-    score_paths,
-    search_rows,
 )
 from tests.engine.test_architectures import FAMILIES
-from tests.support import eager_log_probs, near, tiny_module
+from tests.support import tiny_module
 
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -47,17 +47,12 @@ def test_scores_match_eager_with_windows_chunks_caps_and_sinks(family):
     assert engine.backbone._linear_head  # so the fused output head runs too
     paths, module = branching_paths(34 if family == "Llama 4" else 70), family_module(family)
     for _ in ("cold", "from the cache"):
-        for p, scores in zip(paths, score_paths(engine, paths), strict=True):
-            assert scores.log_probs == near(eager_log_probs(module, p.tokens, p.start))
+        assert_as_eager(engine, module, paths)
 
 
 def test_a_search_over_scattered_nodes_finds_the_best():
     engine = make_engine(tiny_module().to(DEVICE), budget=200)
-    row = [path([5, 6, *ending], 2) for ending in np.random.default_rng(0).integers(3, 9, (90, 4))]
-    totals = [sum(eager_log_probs(tiny_module(), p.tokens, 2)) for p in row]
-    [found] = search_rows(engine, [row], 1)
-    assert found[np.argmax(totals)].log_probs.sum() == near(max(totals))
-    assert None in found
+    assert_search_finds_the_best(engine, tiny_module(), branches=90)
 
 
 def attention_both_ways(forest, queries, width, value_width, dtype, rule):
@@ -119,8 +114,7 @@ def test_the_block_plan_is_exactly_the_blocks_of_the_dense_mask(seed):
     assert seen == [np.flatnonzero(row).tolist() for row in blocks.any((1, 3))]
 
 
-def test_blocks_outside_a_window_are_skipped(monkeypatch):
-    monkeypatch.setattr(fused, "QUERY_BLOCK", 128)
+def test_blocks_outside_a_window_are_skipped():
     forest, nodes = scoring_forest(fans_of([path([1] * 16385)])), np.arange(16384)
     assert sum(map(len, planned_blocks(forest, nodes, nodes, windowed(16384))[1])) == 16512
     assert sum(map(len, planned_blocks(forest, nodes, nodes, windowed(1024))[1])) == 2232

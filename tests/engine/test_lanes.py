@@ -9,10 +9,10 @@ import torch
 from prefixscore._engine.cpu.lanes import Lanes, open_lanes
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.hf.backbone import Backbone
-from tests.engine.strategies import branching_paths, make_engine, path, score_paths
-from tests.support import eager_log_probs, near, tiny_module
+from tests.engine.strategies import assert_as_eager, branching_paths, make_engine, path, score_paths
+from tests.support import tiny_module
 
-LONG = [path(range(3, 203), 100)]
+UNHOOKED, LONG = tiny_module(), [path(range(3, 203), 100)]
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,7 @@ def two_threads(restore_thread_count):
 
 
 def assert_right(engine, paths):
-    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
-        assert scores.log_probs == near(eager_log_probs(tiny_module(), p.tokens, p.start))
+    assert_as_eager(engine, UNHOOKED, paths)
 
 
 def hooked_engine(hook):
@@ -109,7 +108,7 @@ def test_a_failure_or_ctrl_c_leaves_no_pass_running_and_nothing_cached(error, po
     ended.set()
     engine.shared.lanes._pool.shutdown()
     assert not any(late)
-    assert engine.shared.cache.used_bytes == 0
+    assert not len(engine.shared.cache.slots)
     hooks.clear()
     engine.shared.lanes = Lanes(engine.backbone, 2)
     assert_right(engine, LONG)

@@ -1,21 +1,24 @@
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefixscore import UsageError
 from prefixscore._engine.device import memory
-from prefixscore._engine.device.memory import Budget, bytes_per_token, free_bytes, plan_memory
+from prefixscore._engine.device.memory import Budget, free_bytes, plan_memory
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.kernels import fused
 from prefixscore._engine.kernels.tiled import TiledKernel
-from prefixscore._engine.packed.cache import PrefixCache
+from prefixscore._engine.packed.cache import PrefixCache, bytes_per_token
 from prefixscore._engine.packed.mode import PackedMode, PackedRun
 from prefixscore._engine.trie.fans import Stats
 from prefixscore._engine.trie.forest import scoring_forest
 from tests.engine.strategies import (
+    assert_as_eager,
     branching_paths,
     fans_of,
     make_engine,
@@ -23,7 +26,6 @@ from tests.engine.strategies import (
     score_paths,
     search_rows,
 )
-from tests.engine.test_engine import assert_right
 from tests.support import near, tiny_module
 
 GIB, CUDA = 1 << 30, torch.device("cuda:0")
@@ -46,10 +48,15 @@ def gpu(monkeypatch):
     return state
 
 
-def plan_for_8b(**asked):
+@cache
+def activations_of_8b():
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **LLAMA_8B))
-    activations = Backbone(module.bfloat16()).activation_bytes
+    return Backbone(module.bfloat16()).activation_bytes
+
+
+def plan_for_8b(**asked):
+    activations = activations_of_8b()
     asked = {"pass_tokens": None, "cache_bytes": None} | asked
     stored = bytes_per_token(LAYOUT_8B)
     return plan_memory(CUDA, stored, activations, usual_tokens=16384, **asked), activations
@@ -72,6 +79,15 @@ def test_the_users_sizes_win_unless_they_cannot_fit(gpu):
     assert (plan.pass_tokens, plan.cache_bytes) == (99_000, 0)
     with pytest.raises(UsageError, match="--prefix-cache-mb is 71680, but cuda:0 has 65536 MiB"):
         plan_for_8b(cache_bytes=70 * GIB)
+
+
+@pytest.mark.parametrize(("limit", "free"), [(None, 8), ("max", 8), (3 * GIB, 3), (9 * GIB, 8)])
+def test_a_hosts_free_memory_is_within_its_containers_limit(limit, free, monkeypatch, tmp_path):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8 * GIB))
+    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", file := tmp_path / "memory.max")
+    if limit:
+        file.write_text(f"{limit}\n")
+    assert free_bytes(torch.device("cpu")) == free * GIB
 
 
 def test_a_search_on_a_small_device_holds_few_bytes_and_is_still_exact(monkeypatch):
@@ -109,23 +125,35 @@ def test_out_of_memory_halves_the_budget_which_later_recovers(error):
             raise error
 
     with module.model.layers[1].mlp.register_forward_pre_hook(fit_ten_tokens):
-        assert_right(engine, branching_paths(16))
+        assert_as_eager(engine, tiny_module(), branching_paths(16))
     assert 5 <= engine.shared.budget.tokens <= 12
 
     module.model.norm.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0][0])))
-    assert_right(engine, branching_paths(400))
+    assert_as_eager(engine, tiny_module(), branching_paths(120))
     assert engine.shared.budget.tokens == 64 and sizes[0] <= 12 and sizes[-1] > 50
 
 
-def test_a_budget_that_keeps_failing_is_tried_ever_more_rarely():
-    budget, failures = Budget(1000), 0
-    for _ in range(5000):
+@pytest.mark.parametrize("share", [True, False])
+def test_work_that_cannot_shrink_raises_its_lack_of_memory(share):
+    def never_fit(*_):
+        raise MemoryError
+
+    engine = make_engine(module := tiny_module(), share=share)
+    module.model.norm.register_forward_pre_hook(never_fit)
+    with pytest.raises(MemoryError):
+        score_paths(engine, branching_paths(16))
+
+
+def test_a_budget_that_keeps_failing_is_tried_ever_more_rarely(caplog):
+    def fit_300_tokens():
         if budget.tokens > 300:
-            failures += 1
-            budget.ran_out(budget.tokens)
-        else:
-            budget.passed()
-    assert budget.tokens == 250 and 5 < failures < 15
+            raise MemoryError
+        budget.passed()
+
+    budget = Budget(1000)
+    for _ in range(5000):
+        budget.attempt(fit_300_tokens, budget.tokens)
+    assert budget.tokens == 250 and 5 < len(caplog.records) < 15
 
 
 @pytest.mark.parametrize("kernel", [fused.FusedKernel, TiledKernel])
@@ -141,10 +169,10 @@ def test_a_pass_never_waits_for_the_device(kernel, kind, monkeypatch):
         type(head)(backbone.head.weight, None),
     )
     cache = PrefixCache(1 << 20, [(torch.empty(0, 2, 8, device="meta"),) * 2] * 2)
-    mode = PackedMode(backbone, kernel, Budget(100), Stats(), cache)
+    mode = PackedMode(backbone, Budget(100), Stats(), cache, kernel=kernel)
     with torch.inference_mode():
         for _ in ("cold", "from the cache"):
-            run = mode.start(scoring_forest(fans_of(branching_paths(100))))
+            run = mode.start(scoring_forest(fans_of(branching_paths(40))))
             run.compute(np.arange(len(run.forest)))
             run._lease.commit()
             assert run.done.all()

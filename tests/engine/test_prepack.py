@@ -8,8 +8,8 @@ from prefixscore import Scorer
 from prefixscore._engine.cpu.prepack import prepack
 from prefixscore._engine.kernels import products
 from prefixscore._engine.kernels.products import is_fast
-from tests.engine.strategies import branching_paths, make_engine, score_paths
-from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module
+from tests.engine.strategies import assert_as_eager, branching_paths, make_engine, score_paths
+from tests.support import TEXT, eager_log_probs, save_model, tiny_module
 
 pytestmark = pytest.mark.skipif(not is_fast(torch.float32), reason="needs an x86 CPU")
 
@@ -47,10 +47,9 @@ def test_packed_weights_are_the_only_copy_and_give_eager_results(activation, fus
     prepack(module)
     assert sum(w.is_mkldnn or not w.is_contiguous() for w in module.parameters()) == 2 * 7
     assert module.num_parameters() == eager.num_parameters() and fused(module) == [fuses] * 2
-    engine, paths = make_engine(module, lanes=2), branching_paths()
+    engine = make_engine(module, lanes=2)
     assert engine.shared.lanes
-    for p, scores in zip(paths, score_paths(engine, paths), strict=True):
-        assert scores.log_probs == near(eager_log_probs(eager, p.tokens, p.start))
+    assert_as_eager(engine, eager, branching_paths())
 
 
 def test_a_clamp_that_only_large_states_reach_is_kept():
@@ -103,4 +102,4 @@ def test_bfloat16_keeps_each_family_on_its_rung(kind, settings, rung, packed, tm
     found, expected = (
         [s.log_prob for s in one.score(TEXT, [" a", " no way"])] for one in (half, exact)
     )
-    assert found == pytest.approx(expected, abs=0.1) and 0 < half._model.drift < 0.1
+    assert found == pytest.approx(expected, abs=0.1) and 0 < half._model.drift.token < 0.1

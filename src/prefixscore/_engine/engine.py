@@ -1,23 +1,22 @@
 """The engine's front: shared and right, or unshared and right, and it says which."""
 
+import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.choose.ladder import Ladder
+from prefixscore._engine.choose.ladder import Ladder, Rung
 from prefixscore._engine.device.transfers import download, upload, without_cudnn_attention
 from prefixscore._engine.device.widening import InFloat32
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.packed.mode import PackedMode
-from prefixscore._engine.retries import Way, retries
-from prefixscore._engine.run import Sharing
+from prefixscore._engine.run import SharedMode
 from prefixscore._engine.search import search
 from prefixscore._engine.trie.fans import (
     TOKENS_THAT_REPAY_COMPILING,
@@ -27,12 +26,13 @@ from prefixscore._engine.trie.fans import (
     Fan,
     Method,
     Stats,
-    branch_counts,
 )
-from prefixscore._engine.trie.forest import scoring_forest, state_forest
-from prefixscore._engine.trie.ragged import Flags, offsets_of
+from prefixscore._engine.trie.forest import scoring_forest
+from prefixscore._engine.trie.reads import Reads
 from prefixscore._engine.unpacked.plain import PaddedBatches
+from prefixscore._errors import first_line
 
+_log = logging.getLogger(__name__)
 _SEARCHES_AT_ONCE = 2  # each holds keys and values while it waits for the device
 
 
@@ -59,7 +59,6 @@ class Engine:
         with self._turn():
             self._ladder = ladder = Ladder(backbone, stats, budget, cache_bytes, may_copy=may_copy)
             rung = ladder.highest_rung() if share else ladder.plain_rung("sharing is turned off")
-        self._longest_shared = ladder.longest_shared if rung.shared else 0
 
         self._compiles_at = float("inf")
         if not isinstance(rung.shared, PackedMode):
@@ -79,7 +78,7 @@ class Engine:
         return self._rung.method
 
     @property
-    def shared(self) -> Sharing | None:
+    def shared(self) -> SharedMode | None:
         return self._rung.shared
 
     @property
@@ -108,57 +107,15 @@ class Engine:
         In a contest, a branch that cannot be among the best may be left unfinished.
         """
         fans = [entry.fan if isinstance(entry, Contest) else entry for entry in entries]
-        scores, counts = BranchScores.blank(fans, top), branch_counts(fans)
-        is_contest = np.array([isinstance(entry, Contest) for entry in entries], bool)
-
-        def fill(chosen: Flags, found: BranchScores) -> None:
-            scores.fill(np.flatnonzero(np.repeat(chosen, counts)), found)
-
-        def compute(way: Way, wanted: Flags) -> Flags:
-            shared = wanted & self._shares(fans) & bool(way.shared)
-            searched = shared & is_contest & way.searches
-            if way.shared and searched.any():
-                contests = [e for e in compress(entries, searched) if isinstance(e, Contest)]
-                with self._searches:
-                    fill(searched, search(way.shared, contests, top, self._turn))
-            if (unshared := wanted & ~shared).any():
-                with self._turn(wide=way.wide):
-                    found = way.plain.score(list(compress(fans, unshared)), top)
-                fill(unshared, found())
-            if way.shared and (together := shared & ~searched).any():
-                forest = scoring_forest(list(compress(fans, together)), top)
-                with self._turn(wide=way.wide):
-                    values = (run := way.shared.start(forest)).whole()
-                fill(together, run.scores(values()))
-            return np.isfinite(scores.totals())
-
-        self._until_finite(fans, compute)
-        return scores
+        reads = Reads(fans, top, width=2 + 2 * top)
+        self._fill_until_finite(reads, entries)
+        return reads.scores()
 
     def last_hidden(self, fans: Sequence[Fan]) -> Tensor:
         """[paths, hidden], float32 on the CPU: the final state at each path's last token."""
-        states, counts = torch.empty(0, self.hidden_size, dtype=torch.float32), branch_counts(fans)
-
-        def fill(chosen: Flags, found: Tensor) -> None:
-            if not len(states):  # some models project their last state to another width
-                states.resize_(counts.sum(), found.shape[1]).zero_()
-            states[torch.from_numpy(np.repeat(chosen, counts))] = found
-
-        def compute(way: Way, wanted: Flags) -> Flags:
-            shared = wanted & self._shares(fans) & bool(way.shared)
-            if (unshared := wanted & ~shared).any():
-                with self._turn(wide=way.wide):
-                    found = way.plain.last_hidden(list(compress(fans, unshared)))
-                fill(unshared, found())
-            if way.shared and shared.any():
-                forest = state_forest(list(compress(fans, shared)))
-                with self._turn(wide=way.wide):
-                    found = way.shared.start(forest).whole()
-                fill(shared, found())
-            return states.isfinite().all(1).numpy()
-
-        self._until_finite(fans, compute)
-        return states
+        reads = Reads(fans, top=None, width=self.hidden_size)
+        self._fill_until_finite(reads, fans)
+        return torch.from_numpy(reads.values)
 
     def last_logits(self, fans: Sequence[Fan], tokens: list[int]) -> np.ndarray:
         """[paths, tokens]: the logits of those tokens after each path."""
@@ -171,27 +128,50 @@ class Engine:
             found = download(torch.cat([backbone.logits(piece)[:, chosen] for piece in pieces]))
         return found().double().numpy()
 
-    def _until_finite(self, fans: Sequence[Fan], compute: Callable[[Way, Flags], Flags]) -> None:
-        """`compute` runs some of the fans in one way, and says which paths of all are finite."""
+    def _fill_until_finite(self, reads: Reads, entries: Sequence[Fan | Contest]) -> None:
         self._compile_if_due()
-        path_tokens = sum(fan.path_tokens for fan in fans)
-        firsts, rung = offsets_of(branch_counts(fans))[:-1], self._rung
+        rung, path_tokens = self._rung, sum(fan.path_tokens for fan in reads.fans)
         with self._counting:
             self.stats.path_tokens += path_tokens
-
-        def spoiled_after(way: Way, wanted: Flags) -> Flags:
-            return ~np.logical_and.reduceat(compute(way, wanted), firsts)
-
-        spoiled = spoiled_after(
-            Way(rung.shared, rung.plain, searches=True), np.ones(len(fans), bool)
-        )
-        if spoiled.any() and rung.shared:
+        self._fill(reads, rung, dict(enumerate(entries)))
+        if not (spoiled := reads.spoiled()):
+            return
+        if rung.shared:
             with self._turn():  # a call that met the NaN in the cache meanwhile also ends up here
                 rung.shared.forget()
-        for way in retries(rung) if spoiled.any() else ():
-            with way.attempt():
-                if not (spoiled := spoiled_after(way, spoiled)).any():
-                    return
+        for retry in rung.retries():
+            try:
+                self._fill(reads, retry, {number: reads.fans[number] for number in spoiled})
+            except Exception as error:  # no room for a layer in float32, or code needs its dtype
+                if not retry.wide:
+                    raise
+                _log.info("Rows cannot be computed again in float32: %s.", first_line(error))
+            if not (spoiled := reads.spoiled()):
+                return
+
+    def _fill(self, reads: Reads, rung: Rung, entries: dict[int, Fan | Contest]) -> None:
+        """Compute these entries, which are numbered as the fans of `reads` are."""
+        unshared, contests, together = [], {}, []
+        for number, entry in entries.items():
+            fan = reads.fans[number]
+            if not rung.shared or fan.longest - (not fan.last_is_fed) > self._ladder.longest_shared:
+                unshared.append(number)
+            elif isinstance(entry, Contest):
+                contests[number] = entry
+            else:
+                together.append(number)
+        if rung.shared and contests:
+            with self._searches:
+                search(rung.shared, contests, reads, self._turn)
+        if unshared:
+            with self._turn(wide=rung.wide):
+                queued = rung.plain.read([reads.fans[number] for number in unshared], reads.top)
+            reads.fill(unshared, queued().numpy())
+        if rung.shared and together:
+            forest = scoring_forest([reads.fans[number] for number in together], reads.top)
+            with self._turn(wide=rung.wide):
+                queued = rung.shared.start(forest).whole()
+            reads.fill(together, queued().numpy())
 
     def _compile_if_due(self) -> None:
         if self.stats.computed_tokens >= self._compiles_at:
@@ -204,8 +184,3 @@ class Engine:
         widening = InFloat32() if wide else nullcontext()
         with self._lock, torch.inference_mode(), without_cudnn_attention(), widening:
             yield
-
-    def _shares(self, fans: Sequence[Fan]) -> Flags:
-        return np.array(
-            [f.longest - (not f.last_is_fed) <= self._longest_shared for f in fans], bool
-        )

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,31 +11,41 @@ from torch import Tensor
 
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.transfers import download, upload
-from prefixscore._engine.hf.attention import Kernel
 from prefixscore._engine.hf.backbone import Backbone
-from prefixscore._engine.trie.fans import BranchScores, Fan
+from prefixscore._engine.kernels.interface import Kernel
+from prefixscore._engine.trie.fans import Fan, Stats
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import NO_INDICES, Indices, spans
 
 
-class Sharing(Protocol):
+@dataclass
+class SharedMode(ABC):
+    backbone: Backbone
     budget: Budget
-    most_held: int
+    stats: Stats
+    cache: Any = None
+    """Each mode has its own kind of prefix cache."""
+    most_held: int = 0
     """What a top-k search may hold between its rounds, in the unit of `held_for`."""
 
     @property
     def least_stride(self) -> int:
         """Following a branch for fewer tokens than this saves nothing."""
+        return 1
 
+    def forget(self) -> None:
+        if self.cache:
+            self.cache.clear()
+
+    @abstractmethod
     def start(self, forest: Forest) -> "Run": ...
 
+    @abstractmethod
     def held_for(self, fan: Fan, beside: Iterable[Fan]) -> int:
         """What it takes to hold this fan's stem as well as those `beside`."""
 
-    def forget(self) -> None:
-        """Empty the prefix cache."""
-
-    def for_float32(self) -> "Sharing":
+    @abstractmethod
+    def for_float32(self) -> "SharedMode":
         """The same way of sharing, with none of its parts that are tied to the model's dtype."""
 
 
@@ -72,11 +83,6 @@ class Run(ABC):
         """Gives a row for each read, float32 on the CPU; zeros where its node is not done."""
         return download(self._values.float())
 
-    def scores(self, values: Tensor) -> BranchScores:
-        offsets = self.forest.offsets
-        finished = self.done[self.forest.reads[offsets[1:] - 1]]
-        return BranchScores.of(np.diff(offsets), values.numpy(), finished)
-
     def _reads_of(self, nodes: Indices) -> tuple[Indices, Indices, Indices]:
         """Which of `nodes` are read, their reads, and for each read its node among those."""
         order, offsets = self.forest.reads_by_node
@@ -94,7 +100,7 @@ class Run(ABC):
         kernel: type[Kernel] | None = None,
     ) -> Tensor:
         """A value for each of `reads`, whose hidden states are `states[rows]`."""
-        if not len(self.forest.targets):
+        if self.forest.top is None:
             return states[upload(rows, states.device)]
         return backbone.read(states, rows, self.forest.targets[reads], self.forest.top, kernel)
 

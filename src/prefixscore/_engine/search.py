@@ -1,15 +1,16 @@
 """Exact top-k. A path's total only falls as tokens are added, so a partial total bounds it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import count
 
 import numpy as np
 
-from prefixscore._engine.run import Sharing
-from prefixscore._engine.trie.fans import BranchScores, Contest, Fan, branch_counts, stem_order
+from prefixscore._engine.run import SharedMode
+from prefixscore._engine.trie.fans import Contest, branch_counts
 from prefixscore._engine.trie.forest import scoring_forest
-from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices, offsets_of, spans
+from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices, offsets_of
+from prefixscore._engine.trie.reads import Reads
 
 _ROOM_FOR_BRANCHES = 3  # stems get a third of what a search may hold
 
@@ -17,34 +18,31 @@ Turn = Callable[[], AbstractContextManager[None]]
 """Gives the caller the model to itself. A search waits for the device between its turns."""
 
 
-def search(mode: Sharing, contests: Sequence[Contest], top: int, turn: Turn) -> BranchScores:
-    """Scores for the contests' branches. One is left unfinished once it provably cannot win."""
-    fans = [contest.fan for contest in contests]
-    scores, counts = BranchScores.blank(fans, top), branch_counts(fans)
-    firsts = offsets_of(counts)
-    for group in _groups(mode, fans):
-        found = _search_together(mode, [contests[index] for index in group], top, turn)
-        scores.fill(spans(firsts[group], counts[group]), found)
-    return scores
+def search(mode: SharedMode, contests: dict[int, Contest], reads: Reads, turn: Turn) -> None:
+    """Fill in these numbers of `reads`. A branch is left unfinished once it provably cannot win."""
+    for group in _groups(mode, contests):
+        together = [contests[number] for number in group]
+        reads.fill(group, *_search_together(mode, together, reads.top, turn))
 
 
-def _groups(mode: Sharing, fans: Sequence[Fan]) -> Iterator[list[int]]:
-    """Fans with like stems: as many as can be held, or else just one."""
+def _groups(mode: SharedMode, contests: dict[int, Contest]) -> Iterator[list[int]]:
+    """Contests with like stems: as many as can be held, or else just one."""
     group: list[int] = []
     size = 0
-    for index in stem_order(fans):
-        size += mode.held_for(fans[index], [fans[last] for last in group[-1:]])
+    for number in sorted(contests, key=lambda number: contests[number].fan.stem.tobytes()):
+        fan = contests[number].fan
+        size += mode.held_for(fan, [contests[last].fan for last in group[-1:]])
         if group and size > mode.most_held // _ROOM_FOR_BRANCHES:
             yield group
-            group, size = [], mode.held_for(fans[index], [])
-        group.append(index)
-    if group:
-        yield group
+            group, size = [], mode.held_for(fan, [])
+        group.append(number)
+    yield group
 
 
 def _search_together(
-    mode: Sharing, contests: Sequence[Contest], top: int, turn: Turn
-) -> BranchScores:
+    mode: SharedMode, contests: list[Contest], top: int | None, turn: Turn
+) -> tuple[np.ndarray, Flags]:
+    """The values of every read, and which of them were computed."""
     fans = [contest.fan for contest in contests]
     forest = scoring_forest(fans, top)
     nodes = np.arange(len(forest))
@@ -66,24 +64,25 @@ def _search_together(
         with turn():
             run.compute(new, np.unique(open_ends))
             queued = run.values()
-        scores = run.scores(queued())
-        totals = scores.totals() - handicaps
+        values, done = queued().numpy(), run.done[forest.reads]
+        with np.errstate(invalid="ignore"):
+            totals = np.add.reduceat(values[:, 0].astype(np.float64), firsts) - handicaps
         sound = np.isfinite(totals)  # any other total bounds nothing; the engine deals with it
-        bar = _nth_best(totals, owner, scores.finished & sound, keep) - margin
-        alive = ~scores.finished & sound & (totals >= bar[owner])
+        bar = _nth_best(totals, owner, done[lasts] & sound, keep) - margin
+        alive = ~done[lasts] & sound & (totals >= bar[owner])
         if not alive.any():
             break
 
         # To keep rounds few, later ones take more branches, and a long-lived path longer strides.
         width = keep << min(round_number // 2, 30)
         chosen = alive & (totals >= _nth_best(totals, owner, alive, width, distinct=True)[owner])
-        upcoming = firsts + np.add.reduceat(run.done[forest.reads], firsts, dtype=np.int64)
+        upcoming = firsts + np.add.reduceat(done, firsts, dtype=np.int64)
         stride = np.maximum(mode.least_stride, (upcoming - firsts) // 2)
         open_ends = forest.reads[lasts[alive]]
         wanted = forest.reads[np.minimum(upcoming + stride - 1, lasts)[chosen]]
     with turn():
         run.close()
-    return scores
+    return values, done
 
 
 def _nth_best(

@@ -4,23 +4,25 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from prefixscore._engine.choose.probe import Probe
 from prefixscore._engine.choose.rules import is_recurrent, length_limit, reason_not_to_pack
 from prefixscore._engine.cpu.allocator import keep_freed_memory
 from prefixscore._engine.cpu.lanes import Lanes, open_lanes
-from prefixscore._engine.device.memory import Budget, MemoryPlan, bytes_per_token, plan_memory
-from prefixscore._engine.hf.attention import Kernel
+from prefixscore._engine.device.memory import Budget, MemoryPlan, plan_memory
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.kernels.fused import FusedKernel
+from prefixscore._engine.kernels.interface import Kernel
 from prefixscore._engine.kernels.tiled import TiledKernel
-from prefixscore._engine.packed.cache import PrefixCache
+from prefixscore._engine.packed.cache import PrefixCache, bytes_per_token
 from prefixscore._engine.packed.mode import PackedMode
-from prefixscore._engine.run import Sharing
+from prefixscore._engine.run import SharedMode
 from prefixscore._engine.trie.fans import Method, Stats
-from prefixscore._engine.unpacked.forked import ForkedMode, state_size
+from prefixscore._engine.unpacked.forked import ForkedMode
 from prefixscore._engine.unpacked.plain import OneByOne, PaddedBatches
 from prefixscore._engine.unpacked.plan import Costs
-from prefixscore._engine.unpacked.states import StateCache
+from prefixscore._engine.unpacked.states import StateCache, StateSize
 from prefixscore._errors import UsageError
 
 _log = logging.getLogger(__name__)
@@ -29,9 +31,24 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Rung:
     method: Method
-    shared: Sharing | None
+    shared: SharedMode | None
     plain: OneByOne
     """For the paths that are not shared."""
+    wide: bool = False
+    """Whether it computes in float32, whatever the weights are in."""
+
+    def retries(self) -> Iterator["Rung"]:
+        """What to try with the rows whose results are not finite.
+
+        A NaN passes through attention masks to its neighbours, so most such rows are sound alone.
+        In float16 the first of them has usually overflowed, and is sound in float32.
+        """
+        alone = OneByOne(self.plain.backbone, self.plain.stats)
+        if alone.backbone.dtype == torch.float16:
+            if self.shared:
+                yield Rung(self.method, self.shared.for_float32(), alone, wide=True)
+            yield Rung(self.method, None, alone, wide=True)
+        yield Rung(self.method, None, alone)
 
 
 class Ladder:
@@ -94,7 +111,7 @@ class Ladder:
         return replace(rung, method=method)
 
     def _sharing(
-        self, mode: Sharing, reason: str, kernel: str | None = None, fallback: str | None = None
+        self, mode: SharedMode, reason: str, kernel: str | None = None, fallback: str | None = None
     ) -> Rung:
         plain = OneByOne(self._backbone, self._stats)
         if limit := self._limit:
@@ -104,7 +121,7 @@ class Ladder:
 
     def _ways_to_pack(self) -> Iterator[PackedMode]:
         for kernel, lanes in _kernels(self._backbone, self._may_copy):
-            way = PackedMode(self._backbone, kernel, Budget(1), self._stats, lanes=lanes)
+            way = PackedMode(self._backbone, Budget(1), self._stats, kernel=kernel, lanes=lanes)
             yield way
             if self._backbone.last_feed_forward:
                 yield replace(way, skips_unread=False)
@@ -120,19 +137,19 @@ class Ladder:
         )
 
     def _forked(self) -> ForkedMode:
-        size = state_size(self._backbone)
+        size = StateSize.of(self._backbone)
         plan = self._plan(max(size.per_token, 1))
         if self._on_cpu:
             keep_freed_memory(2 * plan.batch_bytes)
         return ForkedMode(
             self._backbone,
-            self._costs(),
-            size,
             Budget(plan.pass_tokens),
             self._stats,
-            plan.batch_bytes,
-            StateCache(plan.cache_bytes, size) if plan.cache_bytes else None,
-            plan.held_bytes,
+            cache=StateCache(plan.cache_bytes, size) if plan.cache_bytes else None,
+            most_held=plan.held_bytes,
+            costs=self._costs(),
+            size=size,
+            batch_bytes=plan.batch_bytes,
         )
 
     def _plain(self) -> OneByOne:

@@ -7,21 +7,21 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from prefixscore._engine.device.memory import Budget, bytes_per_token
+from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.widening import HALF, InFloat32
-from prefixscore._engine.hf.attention import CannotShareError, Kernel
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.hf.precision import float32_tolerance, half_tolerance, usual_drift
 from prefixscore._engine.kernels.check import checked
-from prefixscore._engine.packed.cache import PrefixCache
+from prefixscore._engine.kernels.interface import CannotShareError, Kernel
+from prefixscore._engine.packed.cache import PrefixCache, bytes_per_token
 from prefixscore._engine.packed.mode import PackedMode
-from prefixscore._engine.run import Sharing
+from prefixscore._engine.run import SharedMode
 from prefixscore._engine.trie.fans import Fan, Stats
-from prefixscore._engine.trie.forest import scoring_forest, state_forest
-from prefixscore._engine.unpacked.forked import ForkedMode, state_size
+from prefixscore._engine.trie.forest import scoring_forest
+from prefixscore._engine.unpacked.forked import ForkedMode
 from prefixscore._engine.unpacked.plain import OneByOne, PaddedBatches
 from prefixscore._engine.unpacked.plan import Costs
-from prefixscore._engine.unpacked.states import StateCache, state_distance
+from prefixscore._engine.unpacked.states import StateCache, StateSize, state_distance
 from prefixscore._errors import first_line
 
 _AMPLE = 1 << 62
@@ -33,7 +33,8 @@ class Probe:
     lengths, they are cut into several passes, and they run again from the prefix cache."""
 
     def __init__(self, backbone: Backbone, longest: int) -> None:
-        self._backbone = backbone
+        self._backbone, self._is_half = backbone, backbone.dtype in HALF
+        self._top = None if backbone.head is None else 0  # with no head, states are compared
         # On a GPU the forest spans several of the fused kernel's blocks.
         length = min(192 if backbone.device.type == "cuda" else 16, longest)
         self._budget = min(2 * length, longest)
@@ -86,10 +87,16 @@ class Probe:
     def forking_fault(self) -> str | None:
         def measure() -> np.ndarray:
             self._check_states()
-            size, budget = state_size(self._backbone), Budget(self._budget)
-            cache = StateCache(_AMPLE, size)
-            # At such low costs, even these short paths are forked.
-            mode = ForkedMode(self._backbone, Costs(2), size, budget, Stats(), _AMPLE, cache)
+            size = StateSize.of(self._backbone)
+            mode = ForkedMode(
+                self._backbone,
+                Budget(self._budget),
+                Stats(),
+                cache=StateCache(_AMPLE, size),
+                costs=Costs(2),  # so low that even these short paths are forked
+                size=size,
+                batch_bytes=_AMPLE,
+            )
             return self._shared(mode)
 
         return self._fault("a test of forks", measure)
@@ -130,10 +137,6 @@ class Probe:
             return None
         return f"{trial} differs from separate forwards by {difference.max():.2g}"
 
-    @property
-    def _is_half(self) -> bool:
-        return self._backbone.dtype in HALF
-
     def _is_only_rounding(self, found: np.ndarray) -> bool:
         """The worst token allows much, so the middle one must be about as close as unshared."""
         ours, own = np.abs(found - self._reference), self._plain_errors
@@ -149,12 +152,10 @@ class Probe:
         return np.abs(self._reference - exact)
 
     def _unshared(self, mode: OneByOne) -> np.ndarray:
-        if self._backbone.head is None:
-            return mode.last_hidden(self._fans)().numpy()
-        return mode.score(self._fans)().log_probs
+        values = mode.read(self._fans, self._top)().numpy()
+        return values if self._top is None else values[:, 0].astype(np.float64)
 
-    def _shared(self, mode: Sharing) -> np.ndarray:
-        headless = self._backbone.head is None
-        forest = (state_forest if headless else scoring_forest)(self._fans)
+    def _shared(self, mode: SharedMode) -> np.ndarray:
+        forest = scoring_forest(self._fans, self._top)
         values = np.stack([mode.start(forest).whole()().numpy() for _ in ("cold", "cached")])
-        return values if headless else values[..., 0]
+        return values if self._top is None else values[..., 0]

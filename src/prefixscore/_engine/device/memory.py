@@ -1,18 +1,18 @@
 """How a device's free memory is divided, and how the pass budget follows what really fits."""
 
 import logging
-import os
-import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from prefixscore._engine.hf.attention import KeyValue
 from prefixscore._errors import UsageError
 
 _log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 # Shares of the memory that is free once the weights are loaded. The rest is left for the output
 # head, a long path's keys and values, and fragmentation.
@@ -22,6 +22,7 @@ _LARGEST_BATCH_ON_A_CPU = 768 << 20
 _MOST_PASSES_HELD = 12
 _BATCHES_HELD = 8  # forks hold a batch for each level that they must come back to
 _FIRST_PATIENCE, _MOST_PATIENCE = 8, 1024
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,6 @@ def plan_memory(
     return MemoryPlan(tokens, held, cache_bytes, min(int(free * _FOR_SEARCH), 4 * batch), batch)
 
 
-def bytes_per_token(layout: list[KeyValue]) -> int:
-    """What one token's keys and values take, over all layers."""
-    return sum(t.shape[1:].numel() * t.element_size() for layer in layout for t in layer)
-
-
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return _free_host_bytes()
@@ -81,13 +77,12 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _free_host_bytes() -> int:
-    amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError):
-        available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-        amounts += [int(kilobytes) << 10 for kilobytes in available]
-    with suppress(OSError, ValueError):  # a container's limit, which is "max" if it has none
-        amounts.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(amounts)
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit is "max" if it has none
+        free = min(free, int(_CONTAINER_LIMIT.read_text()))
+    return free
 
 
 class Budget:
@@ -98,12 +93,19 @@ class Budget:
         self.tokens = self.ceiling = tokens
         self._good_passes, self._patience, self._just_grew = 0, _FIRST_PATIENCE, False
 
-    def ran_out(self, tokens: int) -> None:
-        """A pass of that many tokens did not fit."""
+    def attempt(self, work: Callable[[], _Result], tokens: int, fewest: int = 1) -> _Result | None:
+        """Do `work` on that many tokens at once. If memory runs out, give None and halve the
+        budget, so that the caller plans again. Work on the `fewest` tokens cannot shrink."""
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if tokens <= fewest or not _is_out_of_memory(error):
+                raise
         if self._just_grew:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self.tokens, self._good_passes, self._just_grew = tokens // 2, 0, False
         _log.warning("Out of memory; going on with %d tokens a pass.", self.tokens)
+        return None
 
     def passed(self) -> bool:
         """Count a pass that fitted. True means that the budget has grown."""
@@ -117,7 +119,7 @@ class Budget:
         return self._just_grew
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: Exception) -> bool:
     # The CPU's allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         sign in str(error) for sign in ("can't allocate memory", "out of memory")

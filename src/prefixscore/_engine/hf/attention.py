@@ -5,61 +5,19 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prefixscore._engine.device.operators import behind, handle_of, opaque
-from prefixscore._engine.trie.forest import Forest
-from prefixscore._engine.trie.ragged import Indices
-
-if TYPE_CHECKING:
-    from prefixscore._engine.kernels.head import LinearHead
+from prefixscore._engine.kernels.interface import CannotShareError, Kernel, LayerRule, Predicate
 
 IMPLEMENTATION = "prefixscore"
 
 KeyValue = tuple[Tensor, Tensor]
 """One layer's keys and values, each [tokens, heads, width]."""
-
-Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""A model's own rule for (batch, head, query position, key position), such as a window."""
-
-
-class CannotShareError(Exception):
-    """The model asks for something that forest attention does not do."""
-
-
-@dataclass(frozen=True)
-class LayerRule:
-    """How one layer weighs its keys."""
-
-    predicate: Predicate
-    scale: float
-    softcap: float | None
-    sinks: Tensor | None
-
-
-class Kernel(Protocol):
-    """Attention of the nodes `queries` over the nodes `keys`, planned once for all layers."""
-
-    name: ClassVar[str]
-
-    def __init__(
-        self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
-    ) -> None: ...
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
-        """All four tensors are [tokens, heads, width]."""
-
-    @staticmethod
-    def check(rule: LayerRule, device: torch.device) -> None:
-        """Raise `CannotShareError` if it would be wrong on longer paths than the probe's."""
-
-    @staticmethod
-    def read(head: "LinearHead", states: Tensor, rows: Indices, targets: Indices) -> Tensor:
-        """The output head that goes with it; see `read_targets`."""
 
 
 class Relay:
@@ -123,19 +81,16 @@ class Pass:
 
 
 class _Mask:
-    def __init__(self, predicate: Predicate) -> None:
-        self.predicate, self.handle = predicate, handle_of(self)
+    """A mask over packed positions would be wrong, so kernels evaluate its rule on depths."""
+
+    def __init__(self, *, mask_function: Predicate, **_: Any) -> None:
+        self.predicate, self.handle = mask_function, handle_of(self)
 
     def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
         """Gemma 4 slices its masks for the layers that reuse keys, but keeps every token."""
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise CannotShareError("it cuts its attention mask")
         return self
-
-
-def _hand_on_predicate(*, mask_function: Predicate, **_: Any) -> _Mask:
-    # A mask over packed positions would be wrong, so kernels evaluate the rule on depths.
-    return _Mask(mask_function)
 
 
 def _forest_attention(
@@ -193,4 +148,4 @@ _attend_in_a_graph = opaque(
     lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]),
 )
 AttentionInterface.register(IMPLEMENTATION, _forest_attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _hand_on_predicate)
+AttentionMaskInterface.register(IMPLEMENTATION, _Mask)

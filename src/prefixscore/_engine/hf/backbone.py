@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from prefixscore._engine.hf.attention import IMPLEMENTATION, CannotShareError, Kernel, Pass
+from prefixscore._engine.hf.attention import IMPLEMENTATION, Pass
 from prefixscore._engine.hf.compiled import CompiledLayers
 from prefixscore._engine.hf.context import context_of, ropes_of
 from prefixscore._engine.kernels.head import LinearHead, read_targets
+from prefixscore._engine.kernels.interface import CannotShareError, Kernel
 from prefixscore._engine.trie.ragged import Indices
 
 _PLACEHOLDER_KEYS = [
@@ -47,6 +48,10 @@ class Backbone:
         experts = getattr(self.config, "num_experts_per_tok", None)
         widest = max(widths, default=hidden) * (experts if isinstance(experts, int) else 1)
         return 4 * widest * self.dtype.itemsize + 8 * hidden * 4  # norms work in float32
+
+    def blanks(self, count: int) -> Tensor:
+        """A row of token ids, for a forward whose values do not matter."""
+        return torch.zeros((1, count), dtype=torch.long, device=self.device)
 
     def run_pass(
         self,
@@ -105,7 +110,7 @@ class Backbone:
             return read_targets(states, rows, targets, lambda some: [self.logits(some)], 128, top)
         if kernel and not top:
             return kernel.read(head, states, rows, targets)
-        return read_targets(states, rows, targets, head.blocks, 1024, top)
+        return head.read(states, rows, targets, top)
 
     def float32_logits(self) -> AbstractContextManager[None]:
         """Within this, the model's own forward does not round its logits to half precision."""
@@ -117,9 +122,8 @@ class Backbone:
         """The model's own head code, with its scales and caps, run on given hidden states."""
         blank = self._blank_output
         output = type(blank)(last_hidden_state=states[None].to(blank.last_hidden_state.dtype))
-        blanks = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
         with _replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
-            return self.model(input_ids=blanks, use_cache=False).logits[0]
+            return self.model(input_ids=self.blanks(len(states)), use_cache=False).logits[0]
 
     @cached_property
     def layers(self) -> list[Any]:
@@ -139,16 +143,14 @@ class Backbone:
     @cached_property
     def _cache_name(self) -> str:
         """It differs between families, and between releases of transformers."""
-        blanks = torch.zeros((1, 2), dtype=torch.long, device=self.device)
-        for name, value in self.body(input_ids=blanks, use_cache=True).items():
+        for name, value in self.body(input_ids=self.blanks(2), use_cache=True).items():
             if isinstance(value, Cache):
                 return name
         raise CannotShareError("it gives no cache to copy")
 
     @cached_property
     def _blank_output(self) -> Any:
-        blank = torch.zeros((1, 1), dtype=torch.long, device=self.device)
-        return self.body(input_ids=blank, use_cache=False)
+        return self.body(input_ids=self.blanks(1), use_cache=False)
 
     @cached_property
     def _linear_head(self) -> LinearHead | None:

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixscore._engine.device.transfers import upload
-from prefixscore._engine.hf.attention import Predicate
+from prefixscore._engine.kernels.interface import Predicate
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import Indices
 
+QUERY_BLOCK, KEY_BLOCK = 128, 64
 WHOLE, MASKED, UNSEEN = range(3)
 
 
@@ -32,35 +33,29 @@ class BlockPlan:
     may hold tensors that the host would have to wait for."""
 
     def __init__(
-        self,
-        forest: Forest,
-        queries: Indices,
-        keys: Indices,
-        device: torch.device,
-        shape: tuple[int, int],
+        self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
     ) -> None:
-        self.shape = query_block, key_block = shape
         # Padding keys are seen by no query.
-        columns = np.zeros((3, -(-len(keys) // key_block) * key_block), np.int32)
+        columns = np.zeros((3, -(-len(keys) // KEY_BLOCK) * KEY_BLOCK), np.int32)
         columns[:, : len(keys)] = *forest.viewers(keys, queries), forest.depth[keys]
         self.columns = upload(columns, device)
         """For each key: its first viewer among the queries, the one past its last, its depth."""
 
-        first, stop, depth = columns.reshape(3, -1, key_block)
-        starts = np.arange(0, len(queries), query_block)[:, None]
-        ends = np.minimum(starts + query_block, len(queries))
+        first, stop, depth = columns.reshape(3, -1, KEY_BLOCK)
+        starts = np.arange(0, len(queries), QUERY_BLOCK)[:, None]
+        ends = np.minimum(starts + QUERY_BLOCK, len(queries))
         seen = (np.where(first < stop, first, len(queries)).min(1) < ends) & (starts < stop.max(1))
         whole = (first.max(1) <= starts) & (ends <= stop.min(1))
         self._kinds = upload(UNSEEN - seen.astype(np.int8) - whole, device)
         self._key_depths = upload(np.stack([depth.min(1), depth.max(1)]), device)
-        depths = np.pad(forest.depth[queries], (0, -len(queries) % query_block), "edge")
+        depths = np.pad(forest.depth[queries], (0, -len(queries) % QUERY_BLOCK), "edge")
         self._depths, self._deepest = upload(depths, device), int(depths.max())
         self._visits: dict[Predicate, Visits] = {}
 
     def under(self, predicate: Predicate) -> Visits:
         if predicate not in self._visits:
             earliest = earliest_seen(predicate, self._depths, self._deepest)
-            least, most = earliest.view(-1, self.shape[0]).aminmax(dim=1, keepdim=True)
+            least, most = earliest.view(-1, QUERY_BLOCK).aminmax(dim=1, keepdim=True)
             shallowest, deepest = self._key_depths
             by_window = (shallowest < most).to(torch.int8) + (deepest < least)
             kinds = torch.maximum(self._kinds, by_window)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefixscore._engine.hf.attention import CannotShareError, Kernel, LayerRule
 from prefixscore._engine.kernels.head import LinearHead
+from prefixscore._engine.kernels.interface import CannotShareError, Kernel, LayerRule
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import Indices
@@ -40,7 +40,7 @@ def checked(kernel: Any) -> type[Kernel]:
         @staticmethod
         def read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
             found = kernel.read(head, states, rows, targets)
-            exact = TiledKernel.read(head, states.to(head.weight.dtype), rows, targets)[:, 0]
+            exact = head.read(states.to(head.weight.dtype), rows, targets)[:, 0]
             _compare("output head", found[:, 0], exact, _LEAST_SHARE * (1 + exact.abs().max()))
             return found
 

@@ -3,20 +3,19 @@ writes its logits. This file plans and launches; `triton_programs.py` runs on th
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefixscore._engine.device.transfers import upload
-from prefixscore._engine.hf.attention import CannotShareError, LayerRule
-from prefixscore._engine.kernels.blocks import BlockPlan, earliest_seen
+from prefixscore._engine.kernels.blocks import KEY_BLOCK, QUERY_BLOCK, BlockPlan, earliest_seen
 from prefixscore._engine.kernels.head import LinearHead, combine_blocks, in_chunks
+from prefixscore._engine.kernels.interface import CannotShareError, Kernel, LayerRule
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import Indices
 
-QUERY_BLOCK, KEY_BLOCK = 128, 64
 _SMALLEST_SHARED_MEMORY = 99 << 10  # an L4's, which the interpreter on a CPU also gets
 _HEAD_ROWS, _PICKS = 4096, 16
 _DEEPEST_CHECKED = 1 << 17
@@ -44,13 +43,13 @@ _TILINGS = (  # fastest first
 _HEAD_TILING = Tiling(128, 128, 8, 3)
 
 
-class FusedKernel:
-    name: ClassVar[str] = "fused"
+class FusedKernel(Kernel):
+    name = "fused"
 
     def __init__(
         self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
     ) -> None:
-        self._plan = BlockPlan(forest, queries, keys, device, (QUERY_BLOCK, KEY_BLOCK))
+        self._plan = BlockPlan(forest, queries, keys, device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         visits = self._plan.under(rule.predicate)
@@ -102,10 +101,8 @@ class FusedKernel:
 
     @staticmethod
     def read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
-        def reduce(piece: Tensor, rows: Indices, targets: Indices) -> Tensor:
-            return _read(head, piece.to(head.weight.dtype).contiguous(), rows, targets)
-
-        return in_chunks(states, rows, targets, reduce, _HEAD_ROWS)
+        parts = in_chunks(states, rows, targets, _HEAD_ROWS)
+        return torch.cat([_read(head, *part) for part in parts])
 
 
 @cache
@@ -122,6 +119,7 @@ def choose_tiling(width: int, element_bytes: int, shared_memory: int) -> Tiling:
 
 
 def _read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
+    states = states.to(head.weight.dtype).contiguous()
     (count, hidden), vocabulary = states.shape, len(head.weight)
     row, target = upload(rows, states.device), upload(targets, states.device)
     operands = states, head.weight.contiguous(), head.weight if head.bias is None else head.bias

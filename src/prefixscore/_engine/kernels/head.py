@@ -31,10 +31,8 @@ class LinearHead:
         on_cpu = states.device.type == "cpu"
         # A GPU multiplies in half precision at its full rate, and still adds up in float32.
         narrow = not on_cpu and self.weight.dtype in HALF
-        width, states = (
-            2048 if on_cpu else 16384,
-            states.to(self.weight.dtype if narrow else torch.float32),
-        )
+        width = 2048 if on_cpu else 16384
+        states = states.to(self.weight.dtype if narrow else torch.float32)
         for first in range(0, len(self.weight), width):
             block = slice(first, first + width)
             bias = None if self.bias is None else self.bias[block].float()
@@ -48,6 +46,9 @@ class LinearHead:
 
     def logits(self, states: Tensor) -> Tensor:
         return torch.cat(list(self.blocks(states)), -1)
+
+    def read(self, states: Tensor, rows: Indices, targets: Indices, top: int = 0) -> Tensor:
+        return read_targets(states, rows, targets, self.blocks, 1024, top)
 
 
 def _in_float32(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -63,26 +64,18 @@ def read_targets(
     `rows` is sorted and indexes `states`, which go through `logits` about `chunk` at a time.
     With `top`, there follow the log-probabilities of that many likeliest tokens, then their ids.
     """
-
-    def reduce(piece: Tensor, rows: Indices, targets: Indices) -> Tensor:
-        return _reduce(logits(piece), rows, targets, piece.device, top)
-
-    return in_chunks(states, rows, targets, reduce, chunk)
+    parts = in_chunks(states, rows, targets, chunk)
+    return torch.cat([_reduce(logits, *part, top) for part in parts])
 
 
 def in_chunks(
-    states: Tensor,
-    rows: Indices,
-    targets: Indices,
-    reduce: Callable[[Tensor, Indices, Indices], Tensor],
-    chunk: int,
-) -> Tensor:
-    results, first = [], 0
+    states: Tensor, rows: Indices, targets: Indices, chunk: int
+) -> Iterator[tuple[Tensor, Indices, Indices]]:
+    first = 0
     for piece in states.chunk(-(-len(states) // chunk)):
         low, high = np.searchsorted(rows, [first, first + len(piece)])
-        results.append(reduce(piece, rows[low:high] - first, targets[low:high]))
+        yield piece, rows[low:high] - first, targets[low:high]
         first += len(piece)
-    return torch.cat(results)
 
 
 def combine_blocks(peaks: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,13 +84,12 @@ def combine_blocks(peaks: Tensor, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return peak, best_block, (sums * (peaks - peak).exp_()).sum(0).log()
 
 
-def _reduce(
-    blocks: Iterable[Tensor], rows: Indices, targets: Indices, device: torch.device, top: int
-) -> Tensor:
+def _reduce(logits: Logits, states: Tensor, rows: Indices, targets: Indices, top: int) -> Tensor:
+    device = states.device
     peaks, sums, first, likeliest = [], [], 0, []
     picked = torch.full((len(rows),), torch.nan, dtype=torch.float32, device=device)
     leads = torch.full((len(rows),), -1, device=device)  # the target's block, if it is top there
-    for number, block in enumerate(blocks):
+    for number, block in enumerate(logits(states)):
         block = block.float()
         if len(here := np.flatnonzero((first <= targets) & (targets < first + block.shape[1]))):
             # Finding where a maximum lies is slow, so only rows with a target here are searched.

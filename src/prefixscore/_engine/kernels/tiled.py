@@ -1,23 +1,20 @@
 """The portable attention kernel: a few queries at a time, over only the keys that they see."""
 
-from typing import ClassVar
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from prefixscore._engine.device.transfers import upload
-from prefixscore._engine.hf.attention import LayerRule, Predicate
-from prefixscore._engine.kernels.head import LinearHead, read_targets
+from prefixscore._engine.kernels.interface import Kernel, LayerRule, Predicate
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import Indices
 
 _MOST_STACKED = 512  # rows of a tile's mask, which is repeated for each head in a stack
 
 
-class TiledKernel:
-    name: ClassVar[str] = "tiled"
+class TiledKernel(Kernel):
+    name = "tiled"
 
     def __init__(
         self, forest: Forest, queries: Indices, keys: Indices, device: torch.device
@@ -36,14 +33,6 @@ class TiledKernel:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         return torch.cat([tile.attend(query, key, value, rule) for tile in self._tiles])
-
-    @staticmethod
-    def check(rule: LayerRule, device: torch.device) -> None:
-        """It evaluates the model's own rule for every pair, so any rule will do."""
-
-    @staticmethod
-    def read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:
-        return read_targets(states, rows, targets, head.blocks, 1024)
 
 
 class _Tile:

@@ -6,7 +6,6 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
-from prefixscore._engine.device.memory import bytes_per_token
 from prefixscore._engine.device.transfers import upload
 from prefixscore._engine.hf.attention import KeyValue
 from prefixscore._engine.trie.forest import Forest
@@ -17,6 +16,11 @@ _INDEX_BYTES_PER_TOKEN = 48
 _MAX_TOKENS = 1 << 17  # every call passes over the whole index, so it stays small
 
 
+def bytes_per_token(layout: list[KeyValue]) -> int:
+    """What one token's keys and values take, over all layers."""
+    return sum(t.shape[1:].numel() * t.element_size() for layer in layout for t in layer)
+
+
 class PrefixCache:
     """A trie with one pool slot for each token, which evicts the least recently used first.
 
@@ -25,8 +29,8 @@ class PrefixCache:
 
     def __init__(self, max_bytes: int, layout: list[KeyValue]) -> None:
         """`layout` gives each layer's shape, dtype and device."""
-        self._bytes_per_token = bytes_per_token(layout) + _INDEX_BYTES_PER_TOKEN
-        self.capacity = min(max_bytes // self._bytes_per_token, _MAX_TOKENS)
+        fitting = max_bytes // (bytes_per_token(layout) + _INDEX_BYTES_PER_TOKEN)
+        self.capacity = min(fitting, _MAX_TOKENS)
         self.pool = [
             (k.new_empty(self.capacity, *k.shape[1:]), v.new_empty(self.capacity, *v.shape[1:]))
             for k, v in layout
@@ -43,10 +47,6 @@ class PrefixCache:
         self._hashes = NO_INDICES
         for lease in self.leases:
             lease.is_void = True
-
-    @property
-    def used_bytes(self) -> int:
-        return len(self.slots) * self._bytes_per_token
 
     def guess(self, hashes: Indices) -> Indices:
         """For each hash, a slot that has it."""
@@ -100,12 +100,12 @@ class Lease:
         missed = forest.path_sums(doubtful)[prompt] > 0
         self._slot[prompt[missed]] = _NONE
         self.hits = prompt[~missed]
-        cache.touch(self._slot[self._largest_first(self.hits)])
+        cache.touch(self._slot[forest.largest_first(self.hits)])
 
         # When not all fit, prefer the nodes with most below them: a header before a question.
         cache.leases.add(self)
         vacant = cache.vacate(int(missed.sum()))
-        self._new = self._largest_first(prompt[missed])[: len(vacant)]
+        self._new = forest.largest_first(prompt[missed])[: len(vacant)]
         self._slot[self._new] = vacant
 
     @property
@@ -140,8 +140,4 @@ class Lease:
         forest, new, slot = self._forest, self._new, self._slot
         parents = slot[forest.parent[new]]
         self._cache.enter(slot[new], forest.prompt_hashes[new], forest.token[new], parents)
-        self._cache.touch(slot[self._largest_first(np.concatenate([self.hits, new]))])
-
-    def _largest_first(self, nodes: Indices) -> Indices:
-        """Ordered by the size of their subtrees, which puts every node after its ancestors."""
-        return nodes[np.argsort(nodes - self._forest.end[nodes], kind="stable")]
+        self._cache.touch(slot[forest.largest_first(np.concatenate([self.hits, new]))])

@@ -1,45 +1,42 @@
 """The forest mode: a forest is packed into one sequence, and runs in passes of a fixed budget."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefixscore._engine.cpu.lanes import Lanes, Step, run_in_turn
-from prefixscore._engine.device.memory import Budget, is_out_of_memory
+from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.transfers import upload
-from prefixscore._engine.hf.attention import Kernel, KeyValue, Pass, Relay
+from prefixscore._engine.hf.attention import KeyValue, Pass, Relay
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.hf.compiled import CompiledLayers
+from prefixscore._engine.kernels.interface import Kernel
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.packed.cache import Lease, PrefixCache
-from prefixscore._engine.run import Run
+from prefixscore._engine.run import Run, SharedMode
 from prefixscore._engine.trie.fans import Fan, Stats
-from prefixscore._engine.trie.forest import Forest, state_forest
+from prefixscore._engine.trie.forest import Forest, scoring_forest
 from prefixscore._engine.trie.ragged import NO_INDICES, Indices
 
 _MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
 
 
 @dataclass
-class PackedMode:
-    backbone: Backbone
-    kernel: type[Kernel]
-    budget: Budget
-    """The most tokens in the model at once, over all lanes."""
-    stats: Stats
+class PackedMode(SharedMode):
+    """Its budget counts the tokens in all lanes, and what a search holds is counted in tokens."""
+
     cache: PrefixCache | None = None
+    kernel: type[Kernel] = TiledKernel
     lanes: Lanes | None = None
-    most_held: int = 0
-    """The most tokens whose keys and values a search may hold."""
     fewest_in_a_lane: int = 256
     """With fewer tokens for each, the cores do better on one pass together."""
     skips_unread: bool = True
     """Whether nodes that are not read leave out the last layer's MLP."""
-    least_stride: int = 1
     compiled: CompiledLayers | None = None
 
     def start(self, forest: Forest) -> "PackedRun":
@@ -48,15 +45,9 @@ class PackedMode:
     def held_for(self, fan: Fan, beside: Iterable[Fan]) -> int:
         return fan.new_stem(beside)
 
-    def forget(self) -> None:
-        if self.cache:
-            self.cache.clear()
-
     def for_float32(self) -> "PackedMode":
         budget = Budget(-(-self.budget.tokens // 2))
-        return PackedMode(
-            self.backbone, TiledKernel, budget, self.stats, skips_unread=self.skips_unread
-        )
+        return PackedMode(self.backbone, budget, self.stats, skips_unread=self.skips_unread)
 
     def compile(self) -> CompiledLayers:
         """Compile the layers for this thread and for the lanes, by running a pass in each."""
@@ -65,7 +56,7 @@ class PackedMode:
         with self.compiled.warming_up(self.budget.ceiling // side_by_side) as tokens:
             nodes, zeros = np.arange(tokens), np.zeros(tokens, np.int64)
             reads, offsets = nodes[::2], np.array([0, len(nodes[::2])])
-            roots = Forest(zeros, zeros, nodes + 1, zeros - 1, reads, offsets, NO_INDICES)
+            roots = Forest(zeros, zeros, nodes + 1, zeros - 1, reads, offsets, NO_INDICES, top=None)
             run = replace(self, cache=None).start(roots)
             list(run_in_turn(run.plan(nodes, 1), self.backbone))
             if self.lanes:
@@ -77,7 +68,7 @@ class PackedMode:
         alone = replace(
             self, budget=Budget(2), stats=Stats(), cache=None, lanes=None, compiled=None
         )
-        run = alone.start(state_forest([Fan.of_path(np.zeros(2, np.int32), 1)]))
+        run = alone.start(scoring_forest([Fan.to_last(np.zeros(2, np.int32))], top=None))
         run.compute(np.arange(2))
         return run.held.layers
 
@@ -105,22 +96,12 @@ class PackedRun(Run):
         mode = self.mode
         while len(nodes := nodes[~self.done[nodes]]):
             rounds = -(-len(nodes) // mode.budget.tokens)
-            size = -(-len(nodes) // rounds)
             held = max(len(self.held_nodes), self.forest.depth[nodes].max())
             if lanes := mode.lanes_for(len(nodes) // rounds, held):
                 finished = lanes.run(self.plan(nodes, rounds * lanes.count, later))
             else:
                 finished = run_in_turn(self.plan(nodes, rounds, later), mode.backbone)
-            try:
-                with closing(finished):
-                    for step in finished:
-                        self._accept(step)
-                        if mode.budget.passed():
-                            break  # the rest is planned again, in larger passes
-            except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
-                    raise
-                mode.budget.ran_out(size)
+            mode.budget.attempt(partial(self._accept_all, finished), -(-len(nodes) // rounds))
 
     def can_pause_after(self, nodes: Indices) -> bool:
         return len(self.held_nodes) + len(nodes) <= self.mode.most_held
@@ -170,6 +151,13 @@ class PackedRun(Run):
             return self._read(backbone, states, reads, rows, mode.kernel) if len(reads) else None
 
         return Step(nodes, keys[keep], reads, forest_pass, forward)
+
+    def _accept_all(self, finished: Generator[Step, None, None]) -> None:
+        with closing(finished):
+            for step in finished:
+                self._accept(step)
+                if self.mode.budget.passed():
+                    break  # the rest is planned again, in larger passes
 
     def _accept(self, step: Step) -> None:
         if step.values is not None:

@@ -9,14 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixscore._engine.trie.ragged import (
-    NO_INDICES,
     Flags,
     Indices,
     Ragged,
     Tokens,
     common_prefix,
     offsets_of,
-    spans,
 )
 
 Compile = Literal["auto", "on", "off"]
@@ -62,10 +60,6 @@ class Fan:
     def paths(self) -> list[Tokens]:
         return [np.concatenate([self.stem, branch]) for branch in self.branches]
 
-    def fed_paths(self, context: int | None) -> list[Tokens]:
-        """As a model's own forward gets them."""
-        return [path[: len(path) - (not self.last_is_fed)][:context] for path in self.paths()]
-
     def new_stem(self, beside: Iterable["Fan"]) -> int:
         """How many of its stem's tokens are not in a forest that holds the fans `beside`."""
         shared = (common_prefix(self.stem, other.stem) for other in beside)
@@ -102,20 +96,6 @@ class BranchScores:
     top: np.ndarray
     """[tokens, 2, N]: the log-probabilities and ids of the N likeliest tokens in each place."""
 
-    @staticmethod
-    def blank(fans: Sequence[Fan], top: int = 0) -> "BranchScores":
-        lengths = branch_lengths(fans)
-        return BranchScores.of(
-            lengths, np.zeros((lengths.sum(), 2 + 2 * top)), np.zeros(len(lengths), bool)
-        )
-
-    @staticmethod
-    def of(lengths: Indices, values: np.ndarray, finished: Flags | None = None) -> "BranchScores":
-        """`values` has a row for each token, as the output head gives it."""
-        finished = np.ones(len(lengths), bool) if finished is None else finished
-        log_probs, top = values[:, 0].astype(np.float64), np.stack(np.hsplit(values[:, 2:], 2), 1)
-        return BranchScores(lengths, log_probs, values[:, 1] > 0, finished, top)
-
     @cached_property
     def offsets(self) -> Indices:
         return offsets_of(self.lengths)
@@ -123,11 +103,6 @@ class BranchScores:
     def totals(self) -> NDArray[np.float64]:
         with np.errstate(invalid="ignore"):
             return np.add.reduceat(self.log_probs, self.offsets[:-1])
-
-    def fill(self, branches: Indices, found: "BranchScores") -> None:
-        tokens = spans(self.offsets[branches], found.lengths)
-        self.log_probs[tokens], self.greedy[tokens] = found.log_probs, found.greedy
-        self.finished[branches], self.top[tokens] = found.finished, found.top
 
 
 @dataclass(frozen=True)
@@ -169,19 +144,10 @@ class Stats:
     """Tokens that the prefix cache supplied instead."""
 
 
-def stem_order(fans: Sequence[Fan]) -> list[int]:
-    """An order in which the fans that share most are neighbours."""
-    return sorted(range(len(fans)), key=lambda index: fans[index].stem.tobytes())
-
-
 def joint_cost(fans: Sequence[Fan]) -> int:
     """About how many tokens the model computes for these fans together."""
-    ordered = [fans[index] for index in stem_order(fans)]
+    ordered = sorted(fans, key=lambda fan: fan.stem.tobytes())  # neighbours now share most
     return sum(fan.cost(ordered[place - 1 : place]) for place, fan in enumerate(ordered))
-
-
-def branch_lengths(fans: Sequence[Fan]) -> Indices:
-    return np.concatenate([NO_INDICES, *(fan.branches.lengths for fan in fans)])
 
 
 def branch_counts(fans: Sequence[Fan]) -> Indices:

@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from prefixscore._engine.trie.fans import Fan, branch_counts
-from prefixscore._engine.trie.ragged import Flags, Indices, Ragged, offsets_of, spans
+from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices, Ragged, offsets_of, spans
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Forest:
     offsets: Indices
     """Path `p` owns `reads[offsets[p]:offsets[p + 1]]`."""
     targets: Indices
-    """For each read, the token that it scores. It is empty if hidden states are read."""
-    top: int = 0
-    """How many of the likeliest tokens each read also gives."""
+    """For each read, the token that it scores."""
+    top: int | None
+    """How many of the likeliest tokens each read also gives. With None it gives a hidden state."""
 
     def __len__(self) -> int:
         return len(self.token)
@@ -53,6 +53,10 @@ class Forest:
         np.subtract.at(steps, self.end[nodes], values)
         return np.cumsum(steps[:-1])
 
+    def largest_first(self, nodes: Indices) -> Indices:
+        """Ordered by the size of their subtrees, which puts every node after its ancestors."""
+        return nodes[np.argsort(nodes - self.end[nodes], kind="stable")]
+
     @cached_property
     def prompt_nodes(self) -> Indices:
         """The nodes before any read: nothing is needed of them but their keys and values."""
@@ -71,23 +75,15 @@ class Forest:
         return order, offsets_of(np.bincount(self.reads, minlength=len(self)))
 
 
-def scoring_forest(fans: Sequence[Fan], top: int = 0) -> Forest:
-    """A token is scored by the node before it, so a path's last token is never fed."""
-    branches = Ragged.joined([fan.branches for fan in fans])
-    fed = branches.take(np.arange(len(branches)), drop=1)
-    return _build(fans, fed, branches.lengths, branches.values.astype(np.int64), top)
-
-
-def state_forest(fans: Sequence[Fan]) -> Forest:
-    """Each path is read once, at its last token."""
-    branches = Ragged.joined([fan.branches for fan in fans])
-    return _build(fans, branches, np.ones_like(branches.lengths), np.empty(0, np.int64))
-
-
-def _build(
-    fans: Sequence[Fan], branches: Ragged, read_counts: Indices, targets: Indices, top: int = 0
-) -> Forest:
+def scoring_forest(fans: Sequence[Fan], top: int | None = 0) -> Forest:
     """Sort the paths. Each then adds a node for every token past what the one before shares."""
+    branches = Ragged.joined([fan.branches for fan in fans])
+    if top is None:  # each path is read once, at its last token
+        read_counts, targets = np.ones_like(branches.lengths), NO_INDICES
+    else:  # a token is scored by the node before it, so a path's last token is never fed
+        read_counts, targets = branches.lengths, branches.values.astype(np.int64)
+        branches = branches.take(np.arange(len(branches)), drop=1)
+
     stems, owner, branches = _regrouped(fans, branches)
     order = branches.order()
     order = order[np.argsort(owner[order], kind="stable")]

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prefixscore._engine.device.memory import Budget, is_out_of_memory
+from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.transfers import upload
-from prefixscore._engine.hf.backbone import Backbone
-from prefixscore._engine.run import Run
-from prefixscore._engine.trie.fans import Fan, Stats
+from prefixscore._engine.run import Run, SharedMode
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import NO_INDICES, Indices
 from prefixscore._engine.unpacked.plan import Costs, Group, Path, Trees, batch_rows, padded
-from prefixscore._engine.unpacked.states import State, StateCache, StateSize, fork, state_bytes
+from prefixscore._engine.unpacked.states import State, StateCache, StateSize, fork
 
 _MOST_PAUSES = 3  # every round of a search costs each row a forward
 _STATES_READ_AT_ONCE = 512
@@ -23,17 +23,15 @@ _STATES_READ_AT_ONCE = 512
 _Work = tuple[State | None, Group]
 
 
-@dataclass
-class ForkedMode:
-    backbone: Backbone
+@dataclass(kw_only=True)
+class ForkedMode(SharedMode):
+    """What a search holds is counted in bytes."""
+
+    cache: StateCache | None = None
     costs: Costs
     size: StateSize
-    budget: Budget
-    stats: Stats
     batch_bytes: int
     """The most that the state of one batch may take."""
-    cache: StateCache | None = None
-    most_held: int = 0
 
     @property
     def least_stride(self) -> int:
@@ -45,19 +43,9 @@ class ForkedMode:
     def held_for(self, fan: Fan, beside: Iterable[Fan]) -> int:
         return self.size.at(len(fan.stem))
 
-    def forget(self) -> None:
-        if self.cache:
-            self.cache.clear()
-
     def for_float32(self) -> "ForkedMode":
         budget = Budget(-(-self.budget.tokens // 2))
         return replace(self, budget=budget, batch_bytes=self.batch_bytes // 2, cache=None)
-
-
-def state_size(backbone: Backbone) -> StateSize:
-    blanks = torch.zeros((1, 3), dtype=torch.long, device=backbone.device)
-    short, long = (state_bytes(backbone.run_on(None, blanks[:, :n], keep=True)[1]) for n in (2, 3))
-    return StateSize(max(1, 3 * short - 2 * long), long - short)
 
 
 class _ForkedRun(Run):
@@ -110,13 +98,9 @@ class _ForkedRun(Run):
         while waiting:
             source, group = waiting[-1]
             paths = group.paths[: self._fitting(group.paths)]
-            try:
-                following = self._advance(trees, source, replace(group, paths=paths))
-            except (RuntimeError, MemoryError) as error:
-                tokens = min(budget.tokens, len(paths) * len(paths[0].nodes))
-                if tokens == 1 or not is_out_of_memory(error):
-                    raise
-                budget.ran_out(tokens)
+            advance = partial(self._advance, trees, source, replace(group, paths=paths))
+            tokens = min(budget.tokens, len(paths) * len(paths[0].nodes))
+            if (following := budget.attempt(advance, tokens)) is None:
                 continue
             budget.passed()
             waiting.pop()

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices
 
@@ -27,10 +28,6 @@ def fork(state: State, rows: Tensor) -> State:
     return _copied(forked, lambda tensor: tensor.clone() if id(tensor) in old else tensor)
 
 
-def state_bytes(state: State) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(state))
-
-
 def state_distance(first: State, second: State) -> float:
     """The largest difference between two states' tensors, as a share of the tensor's size."""
     pairs = zip(_tensors(first), _tensors(second), strict=False)
@@ -44,6 +41,12 @@ class StateSize:
 
     fixed: int
     per_token: int
+
+    @staticmethod
+    def of(backbone: Backbone) -> "StateSize":
+        states = (backbone.run_on(None, backbone.blanks(n), keep=True)[1] for n in (2, 3))
+        short, long = (sum(tensor.nbytes for tensor in _tensors(state)) for state in states)
+        return StateSize(max(1, 3 * short - 2 * long), long - short)
 
     def at(self, tokens: Any) -> Any:
         return self.fixed + self.per_token * tokens
@@ -84,13 +87,12 @@ class StateCache:
         self._recent = np.concatenate([self._recent, hashes[prompt]])[-_MOST_REMEMBERED:]
         # A prompt node always has a child, which follows it.
         parting = (forest.end[prompt + 1] != forest.end[prompt]) | seen[prompt] & ~seen[prompt + 1]
-        places = prompt[parting]
 
         kept_tokens, kept = np.zeros(len(forest), np.int64), np.zeros(len(forest), bool)
         for node in sorted(found):
             kept_tokens[node : forest.end[node]] = forest.depth[node] + 1
         room = self._max_bytes - sum(self._size.at(forest.depth[node] + 1) for node in found)
-        for node in places[np.argsort(places - forest.end[places], kind="stable")]:  # largest first
+        for node in forest.largest_first(prompt[parting]):
             tokens, below = forest.depth[node] + 1, kept_tokens[node : forest.end[node]]
             if tokens - below[0] >= spacing and self._size.at(tokens) <= room:
                 kept[node], room = True, room - self._size.at(tokens)

@@ -1,6 +1,6 @@
-"""Compiles the fused kernel for a GPU that is not here, and prints what came of it as JSON.
+"""Compiles the fused kernel for GPUs that are not here, and prints what came of it as JSON.
 
-python -m tests.engine.compile_for CAPABILITY SHARED_MEMORY WIDTH...
+python -m tests.engine.compile_for '{"NAME": [CAPABILITY, KIB_OF_SHARED_MEMORY, [WIDTH, ...]]}'
 
 It needs a process of its own, since Triton either interprets or compiles for a whole process.
 """
@@ -21,10 +21,10 @@ from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.forest import scoring_forest
 
 
-def main(capability, shared_memory, *widths):
+def compile_for(capability, kibibytes, widths):
     driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0,
+            get_current_device=lambda: capability,  # Triton keeps a target for each device
             get_current_stream=lambda device: 0,
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
@@ -44,7 +44,7 @@ def main(capability, shared_memory, *widths):
             "tensor_cores": "mma" in kernel.asm["ptx"],
         }
 
-    fused._launch, fused._shared_memory = compile_only, lambda _: shared_memory
+    fused._launch, fused._shared_memory = compile_only, lambda _: kibibytes << 10
     cases = [*((width, torch.bfloat16) for width in widths), (128, torch.float32)]
     # Forests of every awkward size, on models of other heads, windows, sinks and vocabularies.
     for tokens, heads, key_heads, window in [(1, 1, 1, 9), (16, 16, 8, 4), (333, 9, 3, 999)]:
@@ -60,8 +60,8 @@ def main(capability, shared_memory, *widths):
             kernel.read(head, torch.zeros(tokens, heads * 64, dtype=dtype), nodes, nodes)
     query = torch.zeros(tokens, 1, 256, dtype=torch.bfloat16)  # as Gemma 2 has it
     kernel(query, query, query, LayerRule(rule.predicate, 1.0, 50.0, None))
-    print(json.dumps(list(compiled.values())))
+    return list(compiled.values())
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    print(json.dumps({name: compile_for(*gpu) for name, gpu in json.loads(sys.argv[1]).items()}))

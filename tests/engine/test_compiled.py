@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 
 from benchmarks.architectures import COMPILED, TRACING_ONLY, outcome_of
 from prefixscore import Scorer
@@ -36,6 +37,7 @@ def traced_engine(module, **options):
     return engine
 
 
+@inductor_config.patch({"cpp.vec_isa_ok": False})  # vector headers take the C++ compiler far longer
 def test_generated_code_gives_a_jobs_scores_and_a_restart_reuses_it(score, scorer, tmp_path):
     torch.set_num_threads(1)
     rows = save_rows(tmp_path / "rows.parquet", 40)

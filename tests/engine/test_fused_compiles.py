@@ -20,14 +20,18 @@ GPUS = {
 }
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-def test_the_programs_fit_and_are_compiled_once_for_all_shapes_and_models(gpu):
-    capability, kibibytes, widths = GPUS[gpu]
-    command = [sys.executable, "-m", "tests.engine.compile_for", capability, kibibytes << 10]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    compiled = json.loads(
-        subprocess.check_output(map(str, [*command, *widths]), env=environment, cwd=ROOT)
-    )
+# Shared memory and tensor cores are settled before the assembler optimises, which is slow.
+COMPILING = {"TRITON_INTERPRET": "0", "DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+
+
+def test_the_programs_fit_and_are_compiled_once_for_all_shapes_and_models():
+    command = [sys.executable, "-m", "tests.engine.compile_for", json.dumps(GPUS)]
+    compiled = json.loads(subprocess.check_output(command, env=os.environ | COMPILING, cwd=ROOT))
+    for gpu, (_, kibibytes, widths) in GPUS.items():
+        assert_fit_and_compiled_once(compiled[gpu], kibibytes, widths)
+
+
+def assert_fit_and_compiled_once(compiled, kibibytes, widths):
     assert max(kernel["shared_memory"] for kernel in compiled) <= kibibytes << 10
 
     half = [kernel for kernel in compiled if kernel["dtype"] == "torch.bfloat16"]

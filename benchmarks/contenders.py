@@ -19,10 +19,8 @@ NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 def forget(scorer: Scorer) -> None:
     """Empty the prefix cache, so that a timed run starts with nothing."""
-    if hasattr(shared := scorer._model.engine.shared, "forget"):
+    if shared := scorer._model.engine.shared:
         shared.forget()
-    elif shared and shared.cache:  # an earlier commit, which benchmarks.host compares with
-        shared.cache.clear()
 
 
 def with_prefixscore(scorer: Scorer, table: pa.Table) -> list[float]:

@@ -20,7 +20,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -37,14 +36,13 @@ ANSWER = [sys.executable, "-m", "benchmarks.host", "--answer"]
 
 
 def stub(scorer: Scorer, on_pass: Callable[[int], None] = lambda tokens: None) -> None:
-    """Make a scorer plan as for a GPU, but compute nothing. This works on older commits too."""
+    """Make a scorer plan as for a GPU, but compute nothing."""
 
     def run_pass(tokens, depths, plan, **_):
         on_pass(len(tokens))
         return torch.zeros(len(plan.read_rows), 1)
 
-    def read(*arguments):  # their order differs between commits
-        rows = next(one for one in arguments if isinstance(one, np.ndarray))
+    def read(states, rows, *_):
         return -torch.rand(len(rows), 2)
 
     engine = scorer._model.engine
@@ -85,11 +83,12 @@ def answer(model: str, *, stubbed: bool, compiled: bool) -> None:
         print(json.dumps([len(table) / seconds, tokens / seconds]), flush=True)
 
 
-def source_of(commit: str, folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+def checkout_of(commit: str, folder: Path) -> Path:
+    """It runs its own copy of this script, which knows its code."""
+    archive = subprocess.check_output(["git", "archive", commit, "src", "benchmarks"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
-    return folder / "src"
+    return folder
 
 
 def compiling_seconds(model: str, cache: Path) -> list[float]:
@@ -107,14 +106,15 @@ def compiling_seconds(model: str, cache: Path) -> list[float]:
 
 def compare(sources: dict[str, Path], flags: list[str], files: list[Path], runs: int) -> dict:
     """For each side and file, the medians of `answer`'s two figures."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     found = {side: {file: [] for file in files} for side in sources}
     with ExitStack() as stack:
         sides = {
             side: stack.enter_context(
                 subprocess.Popen(
                     [*ANSWER, *flags, *["--compile"] * (side == "compiled")],
-                    env=os.environ | {"PYTHONPATH": str(source)},
+                    env=os.environ | {"PYTHONPATH": str(source / "src")},
+                    cwd=source,
                     **pipes,
                 )
             )
@@ -160,14 +160,14 @@ def main() -> None:
             few = workloads.SHAPES.get(shape, workloads.RowCounts()).ours
             files.append(folder / f"{shape}.parquet")
             pq.write_table(table.slice(0, few) if arguments.forward else table, files[-1])
-        sources = {"now": ROOT / "src"}
+        sources = {"now": ROOT}
         if arguments.compile:
-            sources["compiled"] = ROOT / "src"
+            sources["compiled"] = ROOT
             if arguments.lone:
                 cold, warm = compiling_seconds(arguments.model, folder / "cache")
                 print(f"Compiling takes {cold:.0f} s, and {warm:.0f} s from the compile cache.\n")
         if arguments.against:
-            sources[arguments.against] = source_of(arguments.against, folder / "before")
+            sources[arguments.against] = checkout_of(arguments.against, folder / "before")
         if arguments.forward:
             flags = ["--model", arguments.model, "--forward"]
         else:

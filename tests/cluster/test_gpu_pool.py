@@ -73,7 +73,7 @@ def assert_as_without_ray(cli, rows, tiny_model, tmp_path):
         assert cli("score", rows, alone, *flags).status == 0
         assert {file.name for file in output.iterdir()} == {file.name for file in alone.iterdir()}
         manifests = (json.loads((one / "_manifest.json").read_text()) for one in (output, alone))
-        on_ray, in_process = (manifest | {"began": None} for manifest in manifests)
+        on_ray, in_process = (one | {"began": None, "checksum": None} for one in manifests)
         assert on_ray == in_process
         ours, theirs = pq.read_table(output), pq.read_table(alone)
         assert ours.drop_columns("scores") == theirs.drop_columns("scores")

@@ -5,6 +5,7 @@ import json
 import resource
 import shutil
 import tempfile
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -22,7 +23,9 @@ def room_for(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        # Python would leave a cut-off .pyc, and that module could never be imported again.
+        with mock.patch("sys.dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

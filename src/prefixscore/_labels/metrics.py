@@ -73,9 +73,9 @@ class Quality:
     @staticmethod
     def of(sums: Mapping[str, float]) -> "Quality":
         count = int(sums["judged"])
-        means = [sums[name] / count for name in ("right", "log loss", "brier")]
+        right, log_loss, brier = (sums[name] / count for name in ("right", "log loss", "brier"))
         gaps = (sums.get(f"gap {index}", 0) for index in range(_BINS))
-        return Quality(count, *means, calibration_error=_calibration_error(gaps, count))
+        return Quality(count, right, log_loss, brier, _calibration_error(gaps, count))
 
     def lines(self) -> list[tuple[str, str]]:
         return [

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from prefixscore import RowError, UsageError
 from prefixscore._errors import or_raise
-from prefixscore._model.tokenizers import tokenizer_only
+from prefixscore._model.model import tokenizer_only
 from prefixscore.samples import InstructionDataset
 from prefixscore.tasks import InstructionSamplesTask
 from tests.support import tiny_module, tiny_tokenizer

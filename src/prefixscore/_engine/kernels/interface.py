@@ -44,6 +44,7 @@ class Kernel(Protocol):
     @staticmethod
     def check(rule: LayerRule, device: torch.device) -> None:
         """Raise `CannotShareError` if it would be wrong on longer paths than the probe's."""
+        return None
 
     @staticmethod
     def read(head: LinearHead, states: Tensor, rows: Indices, targets: Indices) -> Tensor:

@@ -150,5 +150,5 @@ def _show_range(axis: Any, low: float, high: float, *, integer: bool = False) ->
     ticks = MaxNLocator(5, steps=[1, 2, 5, 10], integer=integer).tick_values(low, low + span)
     axis.set_view_interval(ticks[0], ticks[-1], ignore=True)
     axis.set_ticks(ticks)
-    if max(abs(ticks)) >= 10_000:
+    if max(map(abs, ticks)) >= 10_000:
         axis.set_major_formatter(EngFormatter(sep=""))

@@ -6,10 +6,9 @@ import threading
 import httpx
 import pytest
 
-from prefixscore._http import tasks
 from prefixscore._http.batcher import Batcher
 from prefixscore._http.metrics import Metrics
-from prefixscore.tasks._score.results import score_requests
+from prefixscore.tasks._score.ranking import rank_requests
 from tests.support import near
 
 pytestmark = pytest.mark.anyio
@@ -30,7 +29,7 @@ class HeldServer(Metrics):
         assert self.released.wait(30)
         if any(request.top_k == FATAL_TOP_K for request in requests):
             raise MemoryError("out of memory")
-        return score_requests(model, requests)
+        return rank_requests(model, requests)
 
     def post(self, prompt, candidates=CANDIDATES, **more):
         body = {"prompt": prompt, "candidates": candidates, **more}
@@ -56,7 +55,7 @@ async def server(make_app, monkeypatch):
         held.queued += 1
         return submit(batcher, jobs)
 
-    monkeypatch.setattr(tasks, "score_requests", held.run)
+    monkeypatch.setattr("prefixscore.tasks._score.task.rank_requests", held.run)
     monkeypatch.setattr(Batcher, "submit", counted)
     transport = httpx.ASGITransport(make_app(metrics=held, max_queue=12))
     async with httpx.AsyncClient(transport=transport, base_url="http://test") as held.client:

@@ -75,7 +75,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
 
 
 def test_a_revision_is_pinned_to_its_commit():
-    commit = Scorer("distilbert/distilgpt2", revision="main")._model.source.commit
+    commit = Scorer("distilbert/distilgpt2", revision="main").info.revision
     assert len(commit) == 40 and int(commit, 16)
 
 

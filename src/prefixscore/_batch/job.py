@@ -119,7 +119,7 @@ def _describe(
     reading = {name: getattr(options, name) for name in names}
     return Manifest(
         task=task.name,
-        **model.identity(),
+        **model.checkpoint.identity,
         dtype=model.options.dtype,
         settings=json.loads(json.dumps(task.identity() | reading)),
         inputs=[

@@ -39,7 +39,7 @@ class Workload:
         even = min(max(-(-self.inputs.rows // parts), _FEWEST_ROWS), self._rows_that_fit)
         if not gpu_actors:
             return min(even, _MOST_ROWS_ON_A_CPU)
-        tokens = _FLOPS_IN_A_PART / (2 * self.model.rough_weights)
+        tokens = _FLOPS_IN_A_PART / (2 * self.model.checkpoint.rough_weights)
         tokens = min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS)
         return max(1, min(even, int(tokens / self._tokens_per_row), _MOST_ROWS_ON_A_GPU))
 

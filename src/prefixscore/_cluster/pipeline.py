@@ -94,7 +94,7 @@ class RayExecutor:
     @cached_property
     def _pool(self) -> Pool:
         model, resources = self._model, [node["Resources"] for node in self._nodes]
-        weight_bytes = model.rough_weights * (
+        weight_bytes = model.checkpoint.rough_weights * (
             4 if model.options.dtype in ("auto", "float32") else 2
         )
         return plan_pool(

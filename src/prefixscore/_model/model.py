@@ -79,13 +79,6 @@ class Model:
             dtype=dtype,
         )
 
-    def identity(self) -> dict[str, Any]:
-        return self.checkpoint.identity
-
-    @property
-    def rough_weights(self) -> float:
-        return self.checkpoint.rough_weights
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.tokenizer

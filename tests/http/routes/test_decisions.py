@@ -8,11 +8,9 @@ from fastapi.testclient import TestClient
 from prefixscore import Scorer, UsageError
 from prefixscore._cli.commands.serve import _curl_line
 from prefixscore._engine.drift import Drift
-from prefixscore._http import tasks
 from prefixscore._http.options import Endpoint, ServeOptions
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import DecideTask
-from prefixscore.tasks._decide.answers import Decision
 from tests.support import CASES, near, read_cases, save_model, tiny_module
 
 CHECKPOINT = str(CASES / "decision_tiny")
@@ -176,9 +174,9 @@ def test_confidence_is_0_for_a_guess_and_1_for_certainty(
     client, monkeypatch, kind, shares, expected
 ):
     def given(model, requests):
-        return [Decision([request.questions[0].answer(shares)], [], []) for request in requests]
+        return [{"answers": [r.questions[0].answer(shares)], "warnings": []} for r in requests]
 
-    monkeypatch.setattr(tasks, "decide_requests", given)
+    monkeypatch.setattr("prefixscore.tasks._decide.task.decide_requests", given)
     typesafe, openai = ask_both_sdks_routes(client, kind, len(shares))
     found = typesafe["answers"]["q"]["confidence"], openai["answers"][0]["confidence"]
     assert found == near((expected, expected))

@@ -77,7 +77,7 @@ def test_objects_are_canonical_json_and_text_is_never_parsed(decider):
 
 @pytest.mark.parametrize("folder", ["head", "zero-shot"])
 def test_a_long_state_is_read_once_for_five_questions(folder, agentjev, tiny_model):
-    fresh = Scorer(agentjev._model.source.name if folder == "head" else tiny_model)
+    fresh = Scorer(agentjev.info.name if folder == "head" else tiny_model)
     state = "~" * 400
     assert len(fresh._model.tokenizer.encode([state])[0]) == 400
     fresh.decide(state, QUESTIONS)

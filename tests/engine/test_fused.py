@@ -1,5 +1,8 @@
 """The fused kernel's results: on a GPU if there is one, and else under Triton's interpreter."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -35,24 +38,41 @@ def fused_first():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_idle_checks():
+    """The interpreter tests each integer sum for overflow, and then ignores the answer."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        yield
+
+
+def least_module():
+    """The interpreter takes a while for each head, and for each tile of the vocabulary."""
+    return tiny_module(num_attention_heads=1, num_key_value_heads=1, vocab_size=100)
+
+
 def family_module(family):
     _, kind, options = FAMILIES[family]
-    return tiny_module(kind, **options)
+    fewer = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return tiny_module(kind, **({} if family == "Mistral" else fewer) | options)  # it has 2 groups
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "Mistral", "Gemma 2", "GPT-OSS", "Granite", "Llama 4"])
 def test_scores_match_eager_with_windows_chunks_caps_and_sinks(family):
-    engine = make_engine(family_module(family).to(DEVICE), budget=150, cache_bytes=1 << 20)
+    engine = make_engine(family_module(family).to(DEVICE), budget=80, cache_bytes=1 << 20)
     assert engine.method.kernel == "fused", engine.method
     assert engine.backbone._linear_head  # so the fused output head runs too
-    paths, module = branching_paths(34 if family == "Llama 4" else 70), family_module(family)
+    paths, module = branching_paths(34), family_module(family)  # Llama 4 shares up to 35 tokens
     for _ in ("cold", "from the cache"):
         assert_as_eager(engine, module, paths)
 
 
 def test_a_search_over_scattered_nodes_finds_the_best():
-    engine = make_engine(tiny_module().to(DEVICE), budget=200)
-    assert_search_finds_the_best(engine, tiny_module(), branches=90)
+    engine = make_engine(least_module().to(DEVICE), budget=200)
+    assert engine.method.kernel == "fused", engine.method
+    assert_search_finds_the_best(engine, least_module(), branches=90)
 
 
 def attention_both_ways(forest, queries, width, value_width, dtype, rule):
@@ -127,17 +147,17 @@ def test_skipped_whole_and_masked_blocks_add_up(window):
     torch.testing.assert_close(*attention_both_ways(forest, queries, 16, 16, torch.float32, rule))
 
 
-@pytest.mark.parametrize("part", ["attention", "output head"])
-def test_a_slightly_wrong_kernel_is_caught_in_half_precision(part, monkeypatch):
-    assert make_engine(tiny_module().to(DEVICE).half()).method.kernel == "fused"
-    if part == "attention":
-        attend = FusedKernel.__call__
-        monkeypatch.setattr(FusedKernel, "__call__", lambda *given: attend(*given) * 1.005)
-    else:
-        read = fused._read
-        monkeypatch.setattr(fused, "_read", lambda *given: read(*given) * 1.002)
-    method = make_engine(tiny_module().to(DEVICE).half()).method
-    assert method.kernel == "tiled" and f"its {part} differs from the tiled" in method.fallback
+def test_a_slightly_wrong_kernel_is_caught_in_half_precision():
+    module, attend, read = least_module().to(DEVICE).half(), FusedKernel.__call__, fused._read
+    assert make_engine(module).method.kernel == "fused"
+    faults = {
+        "attention": mock.patch.object(FusedKernel, "__call__", lambda *x: attend(*x) * 1.005),
+        "output head": mock.patch.object(fused, "_read", lambda *x: read(*x) * 1.002),
+    }
+    for part, fault in faults.items():
+        with fault:
+            method = make_engine(module).method
+        assert method.kernel == "tiled" and f"its {part} differs from the tiled" in method.fallback
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -27,7 +27,7 @@ from tests.engine.strategies import (
     path,
 )
 from tests.engine.test_architectures import FAMILIES
-from tests.support import eager_log_probs, near, tiny_module, tiny_tokenizer
+from tests.support import eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
 
 
 def traced_engine(module, **options):
@@ -38,21 +38,23 @@ def traced_engine(module, **options):
 
 
 @inductor_config.patch({"cpp.vec_isa_ok": False})  # vector headers take the C++ compiler far longer
-def test_generated_code_gives_a_jobs_scores_and_a_restart_reuses_it(score, scorer, tmp_path):
+def test_generated_code_gives_a_jobs_scores_and_a_restart_reuses_it(score, tmp_path):
     torch.set_num_threads(1)
-    rows = save_rows(tmp_path / "rows.parquet", 40)
+    # The last layer's graph has all that the others have, and also picks the rows that are read.
+    model = save_model(tmp_path / "model", tiny_module(num_hidden_layers=1))
+    rows, eager = save_rows(tmp_path / "rows.parquet", 40), Scorer(model)
     for run in ("first", "restart"):
         torch.compiler.reset()
         counters.clear()
-        done = score(rows, "--compile", "on", output=tmp_path / run)
+        done = score(rows, "--compile", "on", output=tmp_path / run, model=model)
         assert "Compiled  yes" in done.out and "Warning" not in done.out
-        assert_complete(tmp_path / run, scorer, 40)
-    assert counters["inductor"]["fxgraph_cache_hit"] == 2
+        assert_complete(tmp_path / run, eager, 40)
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1
     assert not counters["inductor"]["fxgraph_cache_miss"]
 
 
 class TestOneModel:
-    module = tiny_module("qwen3", head_dim=16, num_hidden_layers=4)
+    module = tiny_module("qwen3", head_dim=16, num_hidden_layers=3)
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -98,7 +100,7 @@ class TestOneModel:
 
         (thread := threading.Thread(target=keep_scoring)).start()
         try:
-            traced_engine(tiny_module())
+            traced_engine(tiny_module(num_hidden_layers=1))
         finally:
             stop.set()
             thread.join()
@@ -120,17 +122,17 @@ def test_layers_that_hand_their_keys_to_each_other_compile():
 @pytest.mark.skipif(not products.is_fast(torch.float32), reason="needs an x86 CPU")
 def test_weights_in_onednns_own_layout_are_traced_too_and_freed_with_the_engine(monkeypatch):
     monkeypatch.setattr(products, "_HAS_AVX512", True)
-    prepack(module := tiny_module())
+    prepack(module := tiny_module(num_hidden_layers=1))
     engine, weight = traced_engine(module), weakref.ref(module.model.layers[0].mlp.up_proj.weight)
     assert weight().is_mkldnn
-    assert_as_eager(engine, tiny_module(), branching_paths())
+    assert_as_eager(engine, tiny_module(num_hidden_layers=1), branching_paths())
     del engine, module
     gc.collect()
     assert weight() is None
 
 
 def test_a_model_in_memory_is_compiled_and_follows_its_weights():
-    module, tokenizer = tiny_module(), tiny_tokenizer()
+    module, tokenizer = tiny_module(num_hidden_layers=1), tiny_tokenizer()
     with TRACING_ONLY:
         borrowed = Scorer(module, tokenizer=tokenizer, compile="on")
     module.model.layers[0].mlp.up_proj.weight.data.mul_(3)

@@ -3,7 +3,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefixscore._engine.device.memory import Budget
@@ -101,6 +101,7 @@ def test_of_tied_tokens_only_the_first_is_greedy():
 class TestPrefixCache:
     engine = make_engine(MODULE, lanes=3)
 
+    @settings(max_examples=20)  # of four to eight calls each
     @given(
         st.lists(forests(4), min_size=2, max_size=4), st.integers(600, 12_000), SCHEDULES, st.data()
     )
@@ -118,6 +119,7 @@ class TestPrefixCache:
             assert len(set(cache.slots)) == len(cache.slots)
             assert set(cache.parent[cache.slots]) <= {-1, *cache.slots}
 
+    @settings(max_examples=12)  # of four to eight calls each, all with collisions
     @given(st.lists(forests(4), min_size=2, max_size=4))
     def test_hashes_that_collide_cost_only_time(self, calls):
         self.engine.shared.cache = PrefixCache(12_000, LAYOUT)

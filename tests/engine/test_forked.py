@@ -1,6 +1,7 @@
 import gc
 import weakref
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -49,8 +50,18 @@ def share_by(mode):
     ENGINE._rung = replace(ENGINE._rung, shared=mode)
 
 
+@cache
+def _scored_alone(tokens, start):
+    return score_paths(ALONE, [path(tokens, start)])[0]
+
+
+def scored_alone(paths):
+    """A path takes a forward of its own, and the properties draw many of them more than once."""
+    return [_scored_alone(tuple(p.tokens), p.start) for p in paths]
+
+
 def assert_right(engine, paths):
-    for ours, alone in zip(score_paths(engine, paths), score_paths(ALONE, paths), strict=True):
+    for ours, alone in zip(score_paths(engine, paths), scored_alone(paths), strict=True):
         assert ours.log_probs == near(alone.log_probs)
         assert ours.greedy.tolist() == alone.greedy.tolist()
 
@@ -85,7 +96,7 @@ def test_a_search_leaves_out_nothing_that_could_win(rows, keep, mode):
     share_by(replace(mode, cache=StateCache(1 << 20, mode.size)))
     rows = [[path([7, 8, index, *p.tokens], 3) for p in row] for index, row in enumerate(rows)]
     for row, found in zip(rows, search_rows(ENGINE, rows, keep), strict=True):
-        full = score_paths(ALONE, row)
+        full = scored_alone(row)
         totals = [scores.log_probs.sum() for scores in full]
         bar = sorted(totals, reverse=True)[:keep][-1]
         for ours, alone, total in zip(found, full, totals, strict=True):

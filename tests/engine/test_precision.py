@@ -1,5 +1,6 @@
 """Half precision: the logits stay float32, and a pick that could be rounding is flagged."""
 
+from functools import partial
 from itertools import pairwise
 from operator import and_
 from unittest.mock import Mock
@@ -82,8 +83,10 @@ def test_the_summary_counts_close_calls_and_they_cover_the_changed_picks(cli, ti
 
 
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
-def test_the_drift_is_near_the_real_one_whether_or_not_the_weights_were_rounded(model):
-    half, exact = (Scorer(model, dtype=dtype) for dtype in ("bfloat16", "float32"))
+def test_the_drift_is_near_the_real_one_whether_or_not_the_weights_were_rounded(model, smollm):
+    unshared = partial(Scorer, model, sharing="off", max_batch_tokens=1)  # it has least to probe
+    half = unshared(dtype="bfloat16")
+    exact = smollm if "SmolLM2" in model else unshared(dtype="float32")
     ours, theirs = (s.score("", [TEXT], token_logprobs=True)[0].tokens for s in (half, exact))
     errors = [abs(a.log_prob - b.log_prob) for a, b in zip(ours, theirs, strict=True)]
     assert 1 / 3 < half._model.drift.token / np.quantile(errors, 0.9) < 3

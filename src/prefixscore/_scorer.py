@@ -102,8 +102,7 @@ class Scorer:
         ranks = task is None and self._model.kind.is_classifier
         self._task: Task[Any] = task or (RerankTask() if ranks else ScoreTask())
         tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
-        if self._decider.questions is not None:  # `decide` is given its own
-            self._decider = replace(self._decider, questions=None)
+        self._decider = self._decider.for_any_questions()  # `decide` is given its own
         with self._model.in_use():
             for needed in tasks:
                 needed.check(self._model)

@@ -95,7 +95,7 @@ class ServedModel:
             "scores": info.gives_log_probs,
             "decides": not self._ranks_only,
             "head": self.head_name is not None,
-            "examples": self.decider.examples(),
+            "examples": self.decider.known_questions(),
             "context": info.context,
             "mode": info.mode,
             "kernel": info.kernel,
@@ -121,7 +121,7 @@ class ServedModel:
         except Exception as error:
             self._failure = first_line(error)
             raise
-        _warm_up(scorer, self.decider.examples() or [ANY_QUESTION])
+        _warm_up(scorer, self.decider.known_questions() or [ANY_QUESTION])
         self.scorer = scorer
         return Batcher(scorer, self._thread, partial(self._metrics.batch_ended, self.name))
 

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Literal, get_args
@@ -49,6 +49,31 @@ def readings(
         for name, right in offered.items()
         if right
     }
+
+
+def tag_readings(
+    gold: object, count: int, read: Callable[[object], dict[str, list[int]]]
+) -> dict[str, list[int]]:
+    """The same for gold that names any number of `count` candidates. `read` reads one name."""
+    if isinstance(gold, str) and (whole := read(gold)).keys() & {"text", KEYS, LABELS}:
+        return whole  # a label may have a comma in it
+    if isinstance(gold, str) and gold.lstrip().startswith(("[", "(")):
+        with suppress(RowError):
+            gold = parse_nested(gold, "")
+    if isinstance(gold, str):
+        lines = csv.reader(gold.splitlines(), skipinitialspace=True)
+        gold = [name for line in lines for name in line if name.strip()] or [gold]
+    names = list(gold) if isinstance(gold, list | tuple) else [gold]
+    each = list(map(read, names))
+    found = {}
+    for name in (LABELS, KEYS, *FORMATS):
+        right = [index for own in each for index in own.get(name, ())]
+        if all(name in own for own in each) and len(set(right)) == len(right):
+            found[name] = sorted(right)
+    flags = [_meaning(str(name).strip()) for name in names]
+    if len(flags) == count and set(flags) <= {0, 1}:
+        found["flags"] = [index for index, flag in enumerate(flags) if flag]
+    return found
 
 
 def named(gold: object, names: Iterable[object]) -> list[int]:

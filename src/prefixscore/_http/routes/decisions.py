@@ -58,7 +58,7 @@ async def decide(
         for place, (given_state, given_questions) in asked.items():
             with _blaming(place):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
-            for question in questions:
+            for question in (part for whole in questions for part in whole.parts()):
                 options, described = len(question.keys), sum(map(len, question.descriptions))
                 listed = described if served.decider.list_options else 0
                 characters += (len(state) + len(question.text) + listed) * options + described

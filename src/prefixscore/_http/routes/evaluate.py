@@ -17,7 +17,7 @@ from prefixscore.tasks import DecideTask
 
 class Question(TypedDict, total=False):
     id: str
-    type: Literal["boolean", "choice", "score"]
+    type: Literal["boolean", "choice", "multi", "score"]
     question: Content
     instructions: Content
     criteria: dict[Literal["true", "false"], Content]

@@ -28,13 +28,17 @@ TOKENS_LIKE_A_STATE = 32  # what a path's final hidden state takes in memory
 
 @dataclass(frozen=True, slots=True)
 class DecideRequest:
-    """One state's checked questions, with each question's token paths."""
+    """One state's checked questions, with the token paths of each of their parts."""
 
     questions: list[Question]
     fans: list[Fan]
     head: HeadFiles | None = None
     prompts: Sequence[EncodedRow] = ()
-    """Without a head: the same paths, as one row for each question."""
+    """Without a head: the same paths, as one row for each part."""
+
+    @property
+    def parts(self) -> list[Question]:
+        return [part for question in self.questions for part in question.parts()]
 
     @property
     def size(self) -> int:
@@ -55,7 +59,7 @@ def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> Iterator
             if head
             else zero_shot_distributions(model, [p for request in alike for p in request.prompts])
         )
-    own = (list(islice(found[request.head], len(request.questions))) for request in requests)
+    own = (list(islice(found[request.head], len(request.fans))) for request in requests)
     return each(partial(_decision, model), requests, own)
 
 
@@ -91,7 +95,7 @@ def _with_head(
     model: Model, files: HeadFiles, requests: Sequence[DecideRequest]
 ) -> list[Distribution]:
     logits = loaded_head(model, files).infer(candidate_vectors(model, requests))
-    kinds = [question.type for request in requests for question in request.questions]
+    kinds = [question.type for request in requests for question in request.parts]
     return [
         (row.double() / files.temperatures.get(kind, 1.0)).softmax(0).tolist()
         for row, kind in zip(logits, kinds, strict=True)
@@ -100,7 +104,8 @@ def _with_head(
 
 def _decision(model: Model, request: DecideRequest, distributions: list[Distribution]) -> Result:
     check_finite(np.concatenate(distributions))
-    answers = list(map(Question.answer, request.questions, distributions))
+    found = iter(distributions)
+    answers = [q.answer(q.joined(list(islice(found, len(q.parts()))))) for q in request.questions]
     close = _close_calls(model, request, distributions) if model.drift.token else ()
     return {"answers": answers, "warnings": [*request.warnings, *close]}
 
@@ -108,7 +113,7 @@ def _decision(model: Model, request: DecideRequest, distributions: list[Distribu
 def _close_calls(
     model: Model, request: DecideRequest, distributions: list[Distribution]
 ) -> Iterator[str]:
-    for question, fan, shares in zip(request.questions, request.fans, distributions, strict=True):
+    for question, fan, shares in zip(request.parts, request.fans, distributions, strict=True):
         errors: np.ndarray | float
         if head := request.head:
             errors = _drift_of(model, head) / head.temperatures.get(question.type, 1.0)

@@ -10,13 +10,15 @@ from numbers import Integral, Real
 from typing import Any
 
 from prefixscore._errors import RowError, first_line
-from prefixscore._labels.gold import FORMATS, KEYS, LABELS, named, readings
+from prefixscore._labels.gold import FORMATS, KEYS, LABELS, named, readings, tag_readings
 from prefixscore._table.cells import as_python
 from prefixscore._text.nested import parse_nested
 from prefixscore._text.template import is_media
 
 Answer = dict[str, Any]
 
+MULTI = "multi"
+_OPTION = "{option}"
 _MOST_CANDIDATES = 255
 _GOLD_SUM_TOLERANCE = 0.02  # probabilities are often written to two places
 
@@ -34,9 +36,28 @@ class Question:
     """As it was written; only `gold_readings` reads it."""
     gold_labels: Sequence[str] | None = None
 
-    def answer(self, probabilities: Sequence[float]) -> Answer:
+    def parts(self) -> list["Question"]:
+        """What the model is asked: for `multi`, a boolean about each option, or else itself."""
+        if self.type != MULTI:
+            return [self]
+        asked = self.text if _OPTION in self.text else f'{self.text}\nDoes "{_OPTION}" apply?'
+        texts = (asked.replace(_OPTION, option) for option in self.descriptions)
+        keys, descriptions = ["true", "false"], ["TRUE", "FALSE"]
+        return [Question(self.id, "boolean", text, keys, descriptions, True) for text in texts]
+
+    def joined(self, distributions: Sequence[Sequence[float]]) -> list[float]:
+        """A probability for each key, from the distributions of its `parts`."""
+        return [own[0] for own in distributions] if self.type == MULTI else list(*distributions)
+
+    def answer(
+        self, probabilities: Sequence[float], thresholds: Sequence[float] | None = None
+    ) -> Answer:
+        """`thresholds` are for `multi`: the least probability at which each option applies."""
         distribution = dict(zip(self.keys, probabilities, strict=True))
         answer = {"id": self.id, "type": self.type, "distribution": distribution}
+        if self.type == MULTI:
+            least = zip(self.keys, thresholds or [0.5] * len(self.keys), strict=True)
+            return answer | {"values": [key for key, own in least if distribution[key] >= own]}
         best, second, *_ = sorted(range(len(self.keys)), key=lambda index: -probabilities[index])
         if self.type == "boolean":
             return answer | {"probability": probabilities[0], "value": probabilities[0] >= 0.5}
@@ -51,10 +72,12 @@ class Question:
         }
 
     def gold_readings(self) -> dict[str, list[float]]:
-        """The gold's distribution under each format that fits."""
+        """The gold's distribution under each format that fits. For `multi`, 1 or 0 for each key."""
         with _blaming("bad gold", self.id):
             if self.gold is None:
                 raise ValueError("it has no gold")
+            if self.type == MULTI:
+                return self._tag_readings()
             given = list(self.gold.items()) if isinstance(self.gold, Mapping) else [(self.gold, 1)]
             shares = _checked_shares(given)
             found = [self._readings(value) for value, _ in given]
@@ -69,6 +92,18 @@ class Question:
                 for index in own[name]:
                     distribution[index] += share / len(own[name])
         return distributions
+
+    def _tag_readings(self) -> dict[str, list[float]]:
+        if isinstance(gold := as_python(self.gold), Mapping):
+            if not all(flag in (0, 1) for flag in gold.values()):
+                raise ValueError("an object must hold true or false for each option")
+            gold = [name for name, flag in gold.items() if flag]
+        if not (found := tag_readings(gold, len(self.keys), self._readings)):
+            raise ValueError(f"{gold!r:.60} is not a list of its {len(self.keys)} options")
+        if isinstance(self.gold, Mapping) and set(map(_as_key, self.gold)) == set(self.keys):
+            found[KEYS] = [self.keys.index(_as_key(name)) for name in gold]  # as an answer has them
+        places = range(len(self.keys))
+        return {name: [float(n in right) for n in places] for name, right in found.items()}
 
     def _readings(self, value: object) -> dict[str, list[int]]:
         found = readings(value, self.descriptions, self.gold_labels)
@@ -95,6 +130,17 @@ def parse_state(state: object) -> str:
         return _render(state, "the state")
     except ValueError as error:
         raise RowError(f"bad state: {error}") from None
+
+
+def lone_question(text: str, labels: Sequence[str] | None, *, multi: bool) -> dict[str, Any]:
+    """The question of `--question`. Each label is its own key; with none, it is a boolean."""
+    if labels is None:
+        return {"type": "boolean", "question": text}
+    labels = [str(label).strip() for label in labels]
+    if (twice := _repeated(labels)) is not None:
+        raise RowError(f"bad question: the candidate {twice!r:.60} is listed twice")
+    options = dict(zip(labels, labels, strict=True))
+    return {"type": MULTI if multi else "choice", "question": text, "options": options}
 
 
 def parse_questions(questions: object) -> list[Question]:
@@ -130,9 +176,7 @@ def _parse_question(fields: object, index: int) -> Question:
         for what, values in (("key", keys), ("description", descriptions)):
             if (twice := _repeated(values)) is not None:
                 raise ValueError(f"the {what} {twice!r:.60} is used twice")
-    has_own_keys = kind == "boolean" or (
-        kind == "choice" and isinstance(fields["options"], Mapping)
-    )
+    has_own_keys = kind == "boolean" or (kind != "score" and isinstance(fields["options"], Mapping))
     return Question(name, kind, text, keys, descriptions, has_own_keys, fields.get("gold"))
 
 
@@ -144,9 +188,9 @@ def _candidates(kind: object, fields: Mapping[str, Any]) -> list[tuple[str, obje
             raise ValueError("'criteria' must be an object with the keys 'true' and 'false'")
         given = {_as_key(key): value for key, value in criteria.items() if value is not None}
         return [(key, given.get(key, key.upper())) for key in ("true", "false")]
-    if kind not in ("choice", "score"):
-        raise ValueError(f"its type is {kind!r:.60}, but must be boolean, choice or score")
-    name = "options" if kind == "choice" else "levels"
+    if kind not in ("choice", MULTI, "score"):
+        raise ValueError(f"its type is {kind!r:.60}, but must be boolean, choice, multi or score")
+    name = "levels" if kind == "score" else "options"
     listed = fields.get(name)
     if isinstance(listed, list | tuple):
         listed = dict(enumerate(listed))

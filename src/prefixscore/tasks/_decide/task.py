@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -17,7 +17,7 @@ from prefixscore._labels.metrics import judge
 from prefixscore._labels.summary import question_lines, question_metrics
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.cells import is_absent
+from prefixscore._table.cells import as_python, is_absent
 from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
@@ -28,7 +28,14 @@ from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._decide.head_files import HeadFiles, built_in_head, read_head_folder
 from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
-from prefixscore.tasks._decide.questions import Answer, Question, parse_questions, parse_state
+from prefixscore.tasks._decide.questions import (
+    MULTI,
+    Answer,
+    Question,
+    lone_question,
+    parse_questions,
+    parse_state,
+)
 from prefixscore.tasks._decide.scope import check_scope, example_question
 
 _ANSWER = {
@@ -36,6 +43,7 @@ _ANSWER = {
     "type": pa.string(),
     "distribution": pa.list_(pa.struct({"key": pa.string(), "probability": pa.float64()})),
     "value": pa.string(),
+    "values": pa.list_(pa.string()),
     "probability": pa.float64(),
     "description": pa.string(),
     "top_probability": pa.float64(),
@@ -54,6 +62,12 @@ class QuestionsTask(GoldTask[Prepared]):
     questions_column: str = option("questions", help="The column that holds the questions.")
     questions: Sequence[Mapping[str, Any]] | None = field(default=None)
     """The same questions for every row, in place of a column."""
+    question: str | None = option(
+        None, help="One question for every row: a boolean, or a choice with --candidates-file."
+    )
+    candidates: Sequence[str] | None = field(default=None)
+    """The options of `question`."""
+    multi_label: bool = option(False, help="Ask about each candidate of --question by itself.")
     gold_column: str | None = option(
         None, help="The right answer to a row's one question, or a map of question id to answer."
     )
@@ -63,6 +77,18 @@ class QuestionsTask(GoldTask[Prepared]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.candidates, str):
+            raise UsageError("candidates takes a list, with one text for each option")
+        object.__setattr__(self, "candidates", as_python(self.candidates))
+        if self.question is not None and self.questions is not None:
+            raise UsageError("give either --question or --questions-file, not both")
+        if self.candidates is not None and self.question is None:
+            raise UsageError("--candidates-file needs --question")
+        if self.multi_label and self.candidates is None:
+            raise UsageError(
+                "--multi-label needs --question and --candidates-file; in a list of questions, "
+                "use the type multi"
+            )
         try:
             fixed = self._fixed_questions
         except RowError as error:
@@ -75,10 +101,17 @@ class QuestionsTask(GoldTask[Prepared]):
 
     @cached_property
     def _fixed_questions(self) -> list[Question] | None:
+        if self.question is not None:
+            lone = lone_question(self.question, self.candidates, multi=self.multi_label)
+            return parse_questions([lone])
         return None if self.questions is None else parse_questions(self.questions)
 
+    def for_any_questions(self) -> Self:
+        """This task for rows that bring their own questions."""
+        return replace(self, questions=None, question=None, candidates=None, multi_label=False)
+
     def required_columns(self) -> list[tuple[str, ...]]:
-        asked = self.questions_column if self.questions is None else None
+        asked = None if self._fixed_questions else self.questions_column
         return [(name,) for name in (self.state_column, asked, self.gold_column) if name]
 
     def optional_columns(self) -> list[str]:
@@ -91,7 +124,7 @@ class QuestionsTask(GoldTask[Prepared]):
         elif checkpoint.adapter:
             raise UsageError(f"{checkpoint.name} is an AgentJev checkpoint, and takes no adapter")
         _ = checkpoint.config, checkpoint.tokenizer
-        if self.questions is not None and self.questions_column != QuestionsTask.questions_column:
+        if self._fixed_questions and self.questions_column != QuestionsTask.questions_column:
             raise UsageError("give either --questions-column or the questions, not both")
         if flags := self._chat_flags():
             self._check_template(model, flags[0])
@@ -141,8 +174,8 @@ class QuestionsTask(GoldTask[Prepared]):
 
     def gold_group(self, question: Question) -> str:
         """The questions of a group have their gold in one format."""
-        if self.questions is None:  # ids may be new in every row
-            is_keyed = question.type == "choice" and question.has_own_keys
+        if not self._fixed_questions:  # ids may be new in every row
+            is_keyed = question.type != "boolean" and question.has_own_keys
             return f"{question.type} questions" + " with keys" * is_keyed
         return f"question {question.id!r}"
 
@@ -173,7 +206,7 @@ class DecideTask(QuestionsTask[DecideRequest]):
     def _head_for(self, model: Model) -> HeadFiles | None:
         return self._fitted_head or built_in_head(model)
 
-    def examples(self) -> list[dict[str, Any]] | None:
+    def known_questions(self) -> list[dict[str, Any]] | None:
         """Questions that its fitted head knows, or None if it answers any."""
         scope = self._fitted_head.scope if self._fitted_head else None
         return [example_question(kind, known) for kind, known in scope.items()] if scope else None
@@ -201,10 +234,11 @@ class DecideTask(QuestionsTask[DecideRequest]):
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[DecideRequest | RowError]:
         def request(row: Row) -> DecideRequest:
             state, questions = parse_state(row[self.state_column]), self._questions_of(row)
+            parts = [part for question in questions for part in question.parts()]
             if head := self._head_for(model):
                 check_scope(head.scope, questions)
-                return DecideRequest(questions, head_fans(model, state, questions), head)
-            prompts = self._zero_shot(model, row, state, questions)
+                return DecideRequest(questions, head_fans(model, state, parts), head)
+            prompts = self._zero_shot(model, row, state, parts)
             return DecideRequest(questions, [prompt.fan for prompt in prompts], None, prompts)
 
         return each(request, rows)
@@ -228,6 +262,8 @@ class DecideTask(QuestionsTask[DecideRequest]):
                 shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
                 predicted = [shares[key] for key in question.keys]
                 tally[WITH_GOLD] += question.gold is not None
+                if question.type == MULTI:
+                    continue  # its probabilities are not one distribution
                 with suppress(RowError):
                     group, found = self.gold_group(question), question.gold_readings()
                     tally.update(tally_readings(group, found, partial(judge, predicted)))

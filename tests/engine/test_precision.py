@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from prefixscore import Scorer
 from prefixscore._engine.device.widening import InFloat32
@@ -82,6 +83,20 @@ def test_the_summary_counts_close_calls_and_they_cover_the_changed_picks(cli, ti
         assert f" {sum(flagged)} {CLOSE}\n" in summary
 
 
+@pytest.fixture
+def quick_gpt2(monkeypatch):
+    """Torch adds bfloat16 products in float32 too, but on many CPUs slowly in GPT-2's layout."""
+    own = Conv1D.forward
+
+    def forward(layer, x):
+        if x.dtype != torch.bfloat16:
+            return own(layer, x)
+        return (x.float() @ layer.weight.float() + layer.bias.float()).bfloat16()
+
+    monkeypatch.setattr(Conv1D, "forward", forward)
+
+
+@pytest.mark.usefixtures("quick_gpt2")
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_the_drift_is_near_the_real_one_whether_or_not_the_weights_were_rounded(model, smollm):
     unshared = partial(Scorer, model, sharing="off", max_batch_tokens=1)  # it has least to probe

@@ -143,7 +143,9 @@ def test_no_outside_kernel_gets_the_address_of_a_widened_copy():
 
 
 def test_a_drift_that_is_not_finite_does_not_decide_a_search(tmp_path):
-    on_the_sample = Scorer(save_model(tmp_path, tiny_module()), dtype="float16")._model.loader._sample()[3]
+    on_the_sample = Scorer(
+        save_model(tmp_path, tiny_module()), dtype="float16"
+    )._model.loader._sample()[3]
     scorer = Scorer(save_model(tmp_path, overflowing_on(on_the_sample)), dtype="float16")
     assert scorer._model.drift.token == precision.usual_drift(torch.float16)
     candidates = [[token, 9] for token in range(10, 30)]

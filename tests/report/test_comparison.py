@@ -240,3 +240,56 @@ def test_jobs_of_one_models_two_revisions_are_told_apart(rows, run, cli, tmp_pat
         for seed in (0, 1)
     ]
     assert len(set(re.findall("the model's revision .*", cli("report", *jobs).out))) == 2
+
+
+def test_any_number_of_jobs_are_each_compared_with_the_first(rows, jobs, run, report, cli):
+    flags = {"candidates": WORDS, "normalize": "token"}
+    three = [
+        run("a", rows, **flags),
+        run("b", rows, jobs.other_model, **flags, gold_column="gold"),
+        run("c", rows, candidates=WORDS[::-1]),
+    ]
+    found = report(*three)
+    gold = [WORDS[row["gold"]] for row in rows]
+    right = [(pd.read_parquet(job)["best_candidate"] == gold).mean() for job in three]
+    assert [job["metrics"]["accuracy"] for job in found["jobs"]] == approx(right)
+    differences = [own["difference"] for own in found["comparisons"]]
+    assert differences == approx([right[1] - right[0], right[2] - right[0]])
+    assert report(*three, "--gold-from", three[1]) == found
+    assert "one of the OUTPUTs" in cli("report", *three, "--gold-from=third").err
+    page = three[0] / "_page.html"
+    text = cli("report", *three, "--html", page).out
+    assert re.search(r"the majority label +35.0%", text) and "Side by side" in page.read_text()
+
+
+def test_one_job_whose_gold_conflicts_leaves_all_without_accuracy(rows, run, report):
+    orders = {"a": WORDS, "b": WORDS, "c": WORDS[::-1]}
+    found = report(*(run(n, rows, candidates=own, gold_column="gold") for n, own in orders.items()))
+    assert [job["metrics"] for job in found["jobs"]] == [{}] * 3
+    assert ["gold_conflict" in own for own in found["comparisons"]] == [False, True]
+
+
+@pytest.mark.parametrize("gold_in", ["score", "decide"])
+def test_score_is_compared_with_the_question_that_has_its_candidates(
+    gold_in, rows, run, report, cli
+):
+    late, team = {"type": "boolean", "question": "Late?"}, {"question": "Team?", "options": WORDS}
+    rows = [row | {"late": row["gold"] > 0} for row in rows]
+    asked = [
+        row | {"state": row["prompt"], "questions": [team, late | {"gold": row["late"]}]}
+        for row in rows
+    ]
+    decided = run("a", asked)
+    gold = {"gold_column": "late"} if gold_in == "score" else {}
+    scored = run("b", rows, candidates=[" No", " Yes"], **gold)
+    truth = np.array([row["late"] for row in rows])
+    ours = np.array([own[1]["value"] == "true" for own in pd.read_parquet(decided)["answers"]])
+    theirs = pd.read_parquet(scored)["best"] == 1
+    found = report(decided, scored, "--gold-from", decided if gold_in == "decide" else scored)
+    found = found["comparison"]
+    assert [found["first"], found["second"]] == approx(
+        [(own == truth).mean() for own in (ours, theirs)]
+    )
+    assert found["disagreements"] == (ours != theirs).sum()
+    other = run("c", rows, candidates=[" x", " y"])
+    assert "no one question of the decide job" in cli("report", decided, other).err

@@ -14,7 +14,7 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from prefixscore._labels.confusions import Confusions
-from prefixscore._labels.metrics import Calibration, Quality, judge
+from prefixscore._labels.metrics import Calibration, calibration_error, judge
 from prefixscore._labels.observation import Observation, Offer
 from prefixscore._report.show.sections import table_of
 from tests.report.conftest import judged
@@ -58,9 +58,9 @@ def test_accuracy_f1_confusions_calibration_and_mistakes(jobs, report):
 def test_a_summary_and_a_report_put_a_confidence_on_an_edge_in_one_bin():
     picks, sums, calibration = [(0.5, 1), (0.55, 0), (1.0, 1)], Counter(), Calibration()
     for confidence, right in picks:
-        sums.update(judge([confidence, 1 - confidence], [right, 1 - right]))
+        sums.update(judge("", "ab", [confidence, 1 - confidence], [right, 1 - right]))
     calibration.add(*np.array(picks).T)
-    assert [Quality.of(sums).calibration_error, calibration.error()] == approx([1.05 / 3] * 2)
+    assert [calibration_error(sums), calibration.error()] == approx([1.05 / 3] * 2)
 
 
 def test_groups(jobs, report):

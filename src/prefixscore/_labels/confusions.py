@@ -23,11 +23,12 @@ class Confusions:
         self.picks = self._most_in_a_row = 0
 
     def add(self, judged: Sequence[Observation]) -> None:
-        self.picks += len(judged)
-        self._most_in_a_row = max(self._most_in_a_row, *Counter(s.row for s in judged).values())
+        """`multi` questions are left out, since no label of theirs is mistaken for another."""
+        self.picks += len(judged := [seen for seen in judged if not seen.is_multi])
+        self._most_in_a_row = max([self._most_in_a_row, *Counter(s.row for s in judged).values()])
         outcomes = defaultdict[Offer, Counter[tuple[int, int]]](Counter)
         for seen in judged:
-            outcomes[seen.offer][seen.truth, seen.picked] += 1
+            outcomes[seen.offer][seen.picks[0] if seen.right else seen.rights[0], seen.picks[0]] += 1
         for key, groups in list(self._groups.items()):
             for offer, counts in outcomes.items():
                 groups[key(offer)].add(offer.labels, counts)
@@ -45,10 +46,12 @@ class Confusions:
                 for (gold, picked), count in sorted(own.pairs().items())
                 if gold != picked
             ]
+        constant = [own.majority_f1() for own in groups.values()]
         kinds = {"texts" if own.texts_recur else "positions" for own in groups.values()}
         return {
             "labels_are": kinds.pop() if len(kinds) == 1 else "both",
             "macro_f1": sum(label["f1"] for label in labels) / len(labels),
+            "majority_macro_f1": sum(f1 for f1, _ in constant) / sum(n for _, n in constant),
             "confusions": sorted(confusions, key=lambda one: -one["count"])[:shown],
             "labels": sorted(labels, key=lambda one: one["f1"]),
         }
@@ -86,6 +89,11 @@ class _Labels:
             return self._by_text
         places = self._by_position.items()
         return Counter({(f"candidate {a}", f"candidate {b}"): n for (a, b), n in places})
+
+    def majority_f1(self) -> tuple[float, int]:
+        """The commonest label's F1 if it took every pick, and how many labels are ever gold."""
+        golds = [label["gold"] for label in self.labels() if label["gold"]]
+        return 2 * max(golds) / (max(golds) + sum(golds)), len(golds)
 
     def labels(self) -> list[dict[str, Any]]:
         pairs, golds, picks = self.pairs(), Counter[str](), Counter[str]()

@@ -3,10 +3,11 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from prefixscore._labels.counts import RIGHT, WEIGHT, count_label
 
 _Z = 1.959963984540054  # of a 95% interval
 _BINS = 10
@@ -15,21 +16,46 @@ _BIN_EDGES = np.linspace(0, 1, _BINS + 1)[1:-1].tolist()
 _LEAST_PROBABILITY = 1e-12  # keeps one confident miss from making the log loss infinite
 
 
-def judge_pick(picked: int, rights: Sequence[int]) -> dict[str, int]:
-    return {"right": int(picked in rights)}
+def judge_pick(
+    labels: Sequence[str], picked: int, rights: Sequence[int], question: str = ""
+) -> dict[str, Any]:
+    sums: dict[str, Any] = {"right": int(picked in rights)}
+    for place in rights:
+        sums.update(count_label(RIGHT, question, labels, place))
+    return sums
 
 
-def judge(predicted: Sequence[float], gold: Sequence[float]) -> dict[str, Any]:
-    """One question's share of the sums that `Quality.of` reads."""
+def judge(
+    question: str, labels: Sequence[str], predicted: Sequence[float], gold: Sequence[float]
+) -> dict[str, Any]:
+    """One question's share of the sums that a job's metrics are made of."""
     best = predicted.index(max(predicted))
-    pairs = list(zip(predicted, gold, strict=True))
-    return {
+    sums = {
         "judged": 1,
-        **judge_pick(best, right_candidates(dict(enumerate(gold)))),
-        "log loss": -sum(g * math.log(max(p, _LEAST_PROBABILITY)) for p, g in pairs),
-        "brier": sum((p - g) ** 2 for p, g in pairs),
-        f"gap {bisect_left(_BIN_EDGES, predicted[best])}": predicted[best] - gold[best],
+        **judge_pick(labels, best, right_candidates(dict(enumerate(gold))), question),
+        "log loss": log_loss_of(predicted, gold),
+        "brier": sum((p - g) ** 2 for p, g in zip(predicted, gold, strict=True)),
+        "gold squares": sum(weight**2 for weight in gold),
+        **gap_of(predicted[best], gold[best]),
     }
+    for place, weight in enumerate(gold):
+        if weight:
+            sums.update(count_label(WEIGHT, question, labels, place, weight))
+    return sums
+
+
+def log_loss_of(predicted: Sequence[float], gold: Sequence[float]) -> float:
+    pairs = zip(predicted, gold, strict=True)
+    return -sum(g * math.log(max(p, _LEAST_PROBABILITY)) for p, g in pairs if g)
+
+
+def gap_of(confidence: float, right: float) -> dict[str, float]:
+    return {f"gap {bisect_left(_BIN_EDGES, confidence)}": confidence - right}
+
+
+def calibration_error(sums: Mapping[str, float]) -> float:
+    gaps = (sums.get(f"gap {index}", 0) for index in range(_BINS))
+    return _calibration_error(gaps, int(sums["judged"]))
 
 
 def right_candidates(gold: Mapping[int, float]) -> list[int]:
@@ -60,30 +86,6 @@ def accuracy_metrics(right: int, judged: int) -> dict[str, float]:
 def accuracy_text(right: int, judged: int) -> str:
     low, high = interval(right, judged)
     return f"{right / judged:.1%} ({right:,} of {judged:,}; 95% interval {low:.1%} to {high:.1%})"
-
-
-@dataclass(frozen=True)
-class Quality:
-    questions: int
-    accuracy: float
-    log_loss: float
-    brier_score: float
-    calibration_error: float
-
-    @staticmethod
-    def of(sums: Mapping[str, float]) -> "Quality":
-        count = int(sums["judged"])
-        right, log_loss, brier = (sums[name] / count for name in ("right", "log loss", "brier"))
-        gaps = (sums.get(f"gap {index}", 0) for index in range(_BINS))
-        return Quality(count, right, log_loss, brier, _calibration_error(gaps, count))
-
-    def lines(self) -> list[tuple[str, str]]:
-        return [
-            ("Accuracy", accuracy_text(round(self.accuracy * self.questions), self.questions)),
-            ("Log loss", f"{self.log_loss:.3f}"),
-            ("Brier score", f"{self.brier_score:.3f}"),
-            ("Calibration error", f"{self.calibration_error:.3f}"),
-        ]
 
 
 class Calibration:

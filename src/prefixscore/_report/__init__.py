@@ -1,1 +1,1 @@
-"""Reading a finished job: its figures, two jobs compared, and those as text or as a page."""
+"""Reading a finished job: its figures, jobs compared, and those as text or as a page."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,9 @@ from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._errors import UsageError
 from prefixscore._labels.confusions import Confusions
 from prefixscore._labels.gold import GoldFormat
-from prefixscore._labels.gold_task import GOLD_OPTIONS
+from prefixscore._labels.gold_task import GOLD_OPTIONS, GoldTask
 from prefixscore._labels.metrics import Calibration
+from prefixscore._labels.tags import tags_of
 from prefixscore._labels.threshold import Thresholds
 from prefixscore._options import check_options, option
 from prefixscore._report.finished import FinishedJob
@@ -39,8 +40,8 @@ class ReportOptions:
     gold_labels: Sequence[str] | None = option(
         None, help="Each candidate's gold value, in order. Default: the job's."
     )
-    gold_from: Literal["first", "second"] | None = option(
-        None, help="Judge two jobs by the gold of this one."
+    gold_from: str | None = option(
+        None, help="Judge all jobs by the gold of this one: first, second, or its OUTPUT."
     )
     by: str | None = option(None, help="Also give the figures for each value of this column.")
     target_accuracy: float = option(0.95, help="Find the confidence that gives this accuracy.")
@@ -92,6 +93,8 @@ def figures_of(job: FinishedJob, options: ReportOptions) -> Figures:
         "head": head and head.removeprefix("sha256:")[:_DIGITS_OF_A_HEAD],
     }
     figures |= _details(job.settled, options, figures["metrics"])
+    if "micro_f1" in figures["metrics"]:
+        figures["multi_labels"] = _multi_labels(job)
     if options.by:
         figures |= {"by": options.by, "groups": _groups(job.settled, options.by)}
     return figures
@@ -113,7 +116,7 @@ def _details(job: FinishedJob, options: ReportOptions, metrics: Figures) -> Figu
             file.write(np.array([seen.value for seen in found], float).tobytes())
             lowest.offer(found, describe)
             highest.offer(found, describe)
-            if judged := [seen for seen in found if seen.gold]:
+            if judged := [seen for seen in found if seen.has_gold]:
                 columns = zip(*((seen.value, seen.right, seen.row) for seen in judged), strict=True)
                 confidences, right, rows = map(np.array, columns)
                 confusions.add(judged)
@@ -124,15 +127,29 @@ def _details(job: FinishedJob, options: ReportOptions, metrics: Figures) -> Figu
             ends = {"lowest": lowest.rows, "highest": highest.rows}
             details["values"] = {"name": name, **_spread(np.memmap(file, float)), **ends}
 
-    if not confusions.picks:
+    if not calibration.bins():
         return details
-    details |= confusions.figures(options.rows)
-    metrics["macro_f1"], details["mistakes"] = details.pop("macro_f1"), mistakes.rows
+    if confusions.picks:
+        details |= confusions.figures(options.rows)
+        for key in ("macro_f1", "majority_macro_f1"):  # those of `multi` questions come first
+            metrics.setdefault(key, details.pop(key))
+    details["mistakes"] = mistakes.rows
     if name:
         metrics.setdefault("calibration_error", calibration.error())
         details |= {"calibration": calibration.bins(), "coverage": thresholds.coverage()}
         details["automation"] = thresholds.automation(options.target_accuracy)
     return details
+
+
+def _multi_labels(job: FinishedJob) -> list[Figures]:
+    """The weakest first."""
+    assert isinstance(job.task, GoldTask)
+    tags = sorted(tags_of(job.task.verdict(job.totals.tally).sums), key=lambda tag: tag.f1)
+    return [
+        ({"question_text": tag.question} if tag.question else {})
+        | {"label": tag.label, "gold": tag.gold, "picked": tag.said, "f1": tag.f1}
+        for tag in tags
+    ]
 
 
 def _spread(values: np.ndarray) -> Figures:

@@ -18,7 +18,7 @@ from prefixscore._batch.store.summary import read_summary
 from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._errors import UsageError
 from prefixscore._inputs.locations import parse_location
-from prefixscore._labels.gold_task import GOLD_OPTIONS, GoldTask
+from prefixscore._labels.gold_task import GOLD_OPTIONS, WITH_GOLD, GoldTask
 from prefixscore._options import flag
 from prefixscore._table.column_names import find_column
 from prefixscore._table.task import Task
@@ -66,7 +66,7 @@ class FinishedJob:
     def has_gold(self) -> bool:
         """A question may hold its own."""
         is_decide = isinstance(self.task, tasks.DecideTask)
-        return bool(self.gold_column) or (is_decide and any(self.totals.tally.values()))
+        return bool(self.gold_column) or (is_decide and self.totals.tally[WITH_GOLD] > 0)
 
     def is_set_like(self, other: "FinishedJob", *settings: str) -> bool:
         """An option that is newer than a manifest is absent there, which means off."""

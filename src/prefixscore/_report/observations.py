@@ -2,20 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefixscore._errors import RowError
+from prefixscore._labels.counts import bare
 from prefixscore._labels.metrics import right_candidates
 from prefixscore._labels.observation import Observation, Offer
+from prefixscore._labels.tags import confidence_in
 from prefixscore._report.finished import FinishedJob
 from prefixscore._table.cells import IGNORED
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore.tasks import DecideTask, RerankTask, ScoreTask
+from prefixscore.tasks._decide.judging import read_answer
 
 CONFIDENCE, NDCG, TOTAL_LOSS = "confidence", "nDCG@10 among the listed documents", "total_loss"
 _COLUMNS = {
@@ -75,7 +77,6 @@ def described(job: FinishedJob, table: pa.Table, seen: Observation) -> dict[str,
     if len(text) > 2 * half:
         text = f"{text[: half // 2]} ... {text[-half * 3 // 2 :]}"
     file, number = (job.added(row, name)[0].as_py() for name in ("source_file", "source_row"))
-    labels = seen.offer.labels
     return {
         "source_file": file,
         "source_row": number,
@@ -83,8 +84,8 @@ def described(job: FinishedJob, table: pa.Table, seen: Observation) -> dict[str,
         "text": text,
         "value": seen.value if value_name(job) else None,
         **seen.offer.asked,
-        **({"picked": labels[seen.picked]} if labels else {}),
-        **({"gold": labels[seen.truth]} if seen.gold else {}),
+        **({"picked": seen.text_of(seen.picked)} if seen.offer.labels else {}),
+        **({"gold": seen.text_of(seen.truth)} if seen.has_gold else {}),
     }
 
 
@@ -100,15 +101,8 @@ def _picks(job: FinishedJob, task: ScoreTask, table: pa.Table) -> Iterator[Obser
         zip(rows, bests.tolist(), confidences.to_pylist(), strict=True)
     ):
         rights, candidates = task.right_candidates(row)
-        offer, right = _offer_of(tuple(map(str, candidates))), best in rights if rights else None
+        offer, right = Offer(bare(candidates)), best in rights if rights else None
         yield Observation(index, value or 0, right, best, dict.fromkeys(rights, 1), offer)
-
-
-@lru_cache(256)
-def _offer_of(texts: tuple[str, ...]) -> Offer:
-    """Outer spaces are dropped, unless they are what tells two candidates apart."""
-    bare = tuple(text.strip() for text in texts)
-    return Offer(bare if len(set(bare)) == len(set(texts)) else texts)
 
 
 def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Observation]:
@@ -119,13 +113,15 @@ def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Ob
         except RowError:
             continue
         for question, answer in zip(questions, own, strict=True):
-            shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
-            predicted = [shares[key] for key in question.keys]
-            best, weights = predicted.index(max(predicted)), task.gold_of(question) or []
-            gold = {place: weight for place, weight in enumerate(weights) if weight}
-            right = best in right_candidates(gold) if gold else None
+            (predicted, picked), weights = read_answer(question, answer), task.gold_of(question)
+            gold = {place: weight for place, weight in enumerate(weights or ()) if weight}
+            if isinstance(picked, tuple):
+                confidence, is_right = confidence_in(predicted, picked), {*picked} == {*gold}
+            else:
+                confidence, is_right = predicted[picked], picked in right_candidates(gold)
             texts = tuple(question.descriptions), tuple(question.keys), question.id, question.text
-            yield Observation(index, predicted[best], right, best, gold, Offer(*texts))
+            right = is_right if weights else None
+            yield Observation(index, confidence, right, picked, gold, Offer(*texts))
 
 
 def _values(job: FinishedJob, table: pa.Table) -> list[Any]:

@@ -1,6 +1,7 @@
 """Malformed states, questions and gold."""
 
 import json
+from collections import Counter
 
 import pyarrow as pa
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixscore import RowError
-from prefixscore._labels.metrics import Quality, judge
+from prefixscore._labels.metrics import judge
+from prefixscore._labels.summary import question_metrics
 from prefixscore.tasks._decide.questions import parse_questions
 
 GOOD = {"id": "good", "type": "boolean", "question": "Late?"}
@@ -104,12 +106,15 @@ def test_other_gold_is_refused(gold):
 
 def test_quality_of_a_worked_example():
     shares = [
-        judge([0.85, 0.15], [1, 0]),
-        judge([0.85, 0.15], [0, 1]),
-        judge([0.45, 0.55], [0.25, 0.75]),
+        judge("Q", "ab", [0.85, 0.15], [1, 0]),
+        judge("Q", "ab", [0.85, 0.15], [0, 1]),
+        judge("Q", "ab", [0.45, 0.55], [0.25, 0.75]),
     ]
-    quality = Quality.of({k: sum(s.get(k, 0) for s in shares) for s in shares for k in s})
-    assert quality.accuracy == pytest.approx(2 / 3)
-    assert quality.log_loss == pytest.approx((0.162519 + 1.897120 + 0.648005) / 3, abs=1e-5)
-    assert quality.brier_score == pytest.approx((0.045 + 1.445 + 0.08) / 3)
-    assert quality.calibration_error == pytest.approx((0.7 + 0.2) / 3)
+    sums = Counter()
+    for share in shares:
+        sums.update(share)
+    quality = question_metrics(sums)
+    assert quality["accuracy"] == pytest.approx(2 / 3)
+    assert quality["log_loss"] == pytest.approx((0.162519 + 1.897120 + 0.648005) / 3, abs=1e-5)
+    assert quality["brier_score"] == pytest.approx((0.045 + 1.445 + 0.08) / 3)
+    assert quality["calibration_error"] == pytest.approx((0.7 + 0.2) / 3)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prefixscore._engine.trie.fans import Method
+from prefixscore._labels.counts import drop_large_views
 from prefixscore._table.task import Task
 
 
@@ -37,6 +38,7 @@ class Totals:
         self.rows += other.rows
         for name in ("failures", "warnings", "tally", "tokens"):
             getattr(self, name).update(getattr(other, name))
+        drop_large_views(self.tally)
         self.examples = other.examples | self.examples
         self.notes += [note for note in other.notes if note not in self.notes]
         self.started = min(self.started, other.started)

@@ -17,7 +17,7 @@ from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
-from prefixscore._labels.metrics import Quality
+from prefixscore._labels.summary import figure_lines
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.labelling import Labelling, settle_gold
@@ -117,10 +117,6 @@ def _report_lines(description: dict[str, Any]) -> list[tuple[str, str]]:
     report = description["report"]
     states = ", ".join(f"{count:,} {split}" for split, count in report["states"].items())
     temperatures = ", ".join(f"{kind} {t:.2f}" for kind, t in description["temperatures"].items())
-    head = Quality(**report["head"])
-    rows = [(f"On {head.questions:,} held-out questions", "head"), *head.lines()]
-    if report["zero_shot"]:
-        beside = ["zero-shot", *(text for _, text in Quality(**report["zero_shot"]).lines())]
-        width = max(len(text) for _, text in rows) + 3
-        rows = [(label, f"{a:<{width}}{b}") for (label, a), b in zip(rows, beside, strict=True)]
+    head = report["head"]
+    rows = [("Accuracy", f"{head['accuracy']:.1%}"), *figure_lines(head)]
     return [("States", states), ("Gold", report["gold"]), ("Temperatures", temperatures), *rows]

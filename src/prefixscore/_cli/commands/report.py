@@ -22,18 +22,20 @@ def register(app: typer.Typer) -> None:
 def report(
     job: Annotated[str, typer.Argument(metavar="OUTPUT", help="A finished job's folder or URL.")],
     options: ReportOptions,
-    other: Annotated[
-        str | None, typer.Argument(metavar="[OTHER]", help="A job over the same rows, to compare.")
+    others: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OTHER]...", help="Jobs over the same rows, to compare with it."),
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write one page, with charts.")
     ] = None,
 ) -> None:
-    """Give a finished job's figures, or compare two jobs. It loads no model."""
+    """Give a finished job's figures, or compare several. It loads no model."""
     if html:
         _check_page(html)
-    figures, sections = reports.report(job, other, options)
+    outputs = [job, *(others or ())]
+    figures, sections = reports.report(outputs, options)
     try:
         print(as_json(figures) if json else as_text(sections), flush=True)
     except BrokenPipeError:
@@ -41,7 +43,7 @@ def report(
     except OSError as error:
         raise RunError(f"cannot print the report: {error.strerror}") from error
     if html:
-        title = " and ".join(section.title for section in sections[: 1 + (other is not None)])
+        title = " and ".join(section.title for section in sections[: len(outputs)])
         _write_page(html, as_page(title, sections).encode(errors="backslashreplace"))
         print(f"The page is in {html}.", file=sys.stderr)
 

@@ -22,8 +22,8 @@ _ACCURACY = "accuracy"
 class GoldConflict(Exception):
     """The jobs' gold names different candidates of one row, so no accuracy can be compared."""
 
-    def __init__(self, example: Figures) -> None:
-        self.example = example
+    def __init__(self, job: str, example: Figures) -> None:
+        self.job, self.example = job, example
 
 
 @dataclass(slots=True)
@@ -37,7 +37,8 @@ class _Row:
 
 def check_comparable(first: FinishedJob, second: FinishedJob) -> None:
     jobs = f"{first.name} and {second.name}"
-    if first.manifest.task != second.manifest.task:
+    both_pick = makes_picks(first) and makes_picks(second)
+    if first.manifest.task != second.manifest.task and not both_pick:
         raise UsageError(f"{jobs} are a {first.manifest.task} and a {second.manifest.task} job")
     if not (makes_picks(first) or value_name(first)):
         raise UsageError(f"{first.manifest.task} jobs have no result that can be compared")
@@ -57,7 +58,7 @@ def compare(*jobs: FinishedJob, by: str | None, shown: int, by_gold: bool = True
     disagreements, widest = 0, Leaders(shown, lambda row: abs(row.second - row.first))
     with aligned(first, second) as pairs:
         for table in first.batches():
-            rows = [_compared(first, table, pair, measure) for pair in pairs(table)]
+            rows = [_compared(first, second.name, table, pair, measure) for pair in pairs(table)]
             columns = np.array([(row.first, row.second, row.count) for row in rows], float).T
             whole.add(*columns[:, columns[2] > 0])
             names = np.array(group_names(table, by) if by else [], object)
@@ -89,9 +90,17 @@ def _fair_measure(first: FinishedJob, second: FinishedJob) -> str | None:
     return None
 
 
-def _compared(job: FinishedJob, table: pa.Table, pair: RowPair, measure: str | None) -> _Row:
+def _compared(
+    job: FinishedJob, other_job: str, table: pa.Table, pair: RowPair, measure: str | None
+) -> _Row:
     row, judged = _Row(), measure == _ACCURACY
-    for one, other in paired_questions(*pair):
+    questions = paired_questions(*pair)
+    if all(pair) and not questions and not all(own[0].offer.question for own in pair):
+        raise UsageError(
+            f"{job.name} and {other_job} cannot be compared: no one question of the decide job has "
+            "the candidates of the score job"
+        )
+    for one, other in questions:
         both_judged = judged and one.right is not None and other.right is not None
         values = (bool(one.right), bool(other.right)) if judged else (one.value, other.value)
         if both_judged or (measure and not judged):
@@ -101,9 +110,10 @@ def _compared(job: FinishedJob, table: pa.Table, pair: RowPair, measure: str | N
         if labels := other.offer.labels:
             places = counterparts(one, other)
             if both_judged and _golds_differ(one, other, places):
-                golds = (seen._replace(picked=seen.rights[0]) for seen in (one, other))
-                raise GoldConflict(_example(job, table, *golds, judged=False))
-            differ = one.picked not in places or labels[places[one.picked]] != labels[other.picked]
+                golds = (s._replace(picked=s._replace(right=False).truth) for s in (one, other))
+                raise GoldConflict(other_job, _example(job, table, *golds, judged=False))
+            ours = {labels[places[pick]] if pick in places else None for pick in one.picks}
+            differ = ours != {labels[pick] for pick in other.picks}
         # Of a row's questions, the one to show is one that only one job got right.
         if differ and (not row.disagreement or (both_judged and one.right != other.right)):
             row.disagreement = one, other
@@ -123,8 +133,8 @@ def _disagreement(job: FinishedJob, table: pa.Table, judged: bool, row: _Row) ->
 def _example(
     job: FinishedJob, table: pa.Table, one: Observation, other: Observation, *, judged: bool
 ) -> Figures:
-    row = described(job, table, one if judged else one._replace(gold={}))
+    row = described(job, table, one if judged else one._replace(right=None))
     del row["value"]
     if one.offer.labels:
-        return row | {"first": row.pop("picked"), "second": other.offer.labels[other.picked]}
+        return row | {"first": row.pop("picked"), "second": other.text_of(other.picked)}
     return row | {"first": one.value, "second": other.value}

@@ -17,7 +17,8 @@ from prefixscore._report.finished import FinishedJob
 from prefixscore._report.observations import makes_picks
 from prefixscore.tasks import ScoreTask
 
-_OFFERS = "candidates_column", "candidate", "candidates", "questions_column", "questions"
+_QUESTIONS = "questions_column", "questions", "question", "multi_label"
+_OFFERS = "candidates_column", "candidate", "candidates", *_QUESTIONS
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def _cell(pair: RowPair, reads_column: bool, is_score: bool) -> str | None:
     """A row's gold, as flags or as each question's weight for every key."""
     golds: dict[str, Any] = {}
     for own, lent in paired_questions(*pair):
-        if gold := _moved(own, lent, reads_column):
+        if (gold := _moved(own, lent, reads_column)) is not None:
             weights = [gold.get(place, 0) for place in range(len(own.offer.labels))]
             if is_score:
                 return json.dumps(weights)
@@ -63,11 +64,13 @@ def _cell(pair: RowPair, reads_column: bool, is_score: bool) -> str | None:
     return None if is_score else json.dumps({own.offer.question: None for own in pair[0]} | golds)
 
 
-def _moved(own: Observation, lent: Observation, reads_column: bool) -> Mapping[int, float]:
+def _moved(own: Observation, lent: Observation, reads_column: bool) -> Mapping[int, float] | None:
     """The lender's gold in our order. If that was reworded, it is what we read in its column."""
+    if not lent.has_gold:
+        return None
     places = named_alike(lent.offer, own.offer)
     if all(place in places for place in lent.gold):
         return {places[place]: weight for place, weight in lent.gold.items()}
     is_in_order = all(theirs == ours for theirs, ours in places.items())
     is_as_long = len(lent.offer.labels) == len(own.offer.labels)
-    return own.gold if reads_column and is_in_order and is_as_long else {}
+    return own.gold if own.has_gold and reads_column and is_in_order and is_as_long else None

@@ -2,10 +2,11 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prefixscore._batch.store.summary import EARLIER_RULES, result_lines
+from prefixscore._labels.summary import FIGURES, figure_lines
 from prefixscore._options import flag
 from prefixscore._report.figures import Figures
 from prefixscore._report.finished import FinishedJob
@@ -27,6 +28,7 @@ _HEADINGS = {
     "first_stage_ndcg_at_10": "nDCG@10 as listed",
     "first_stage_mrr": "MRR as listed",
 }
+_NOT_IN_GROUPS = {"accuracy_low", "accuracy_high", "judged", *(f"majority_{k}" for k in FIGURES)}
 _LONGEST_SETTING = 80
 _POSITIONS = "a label is a candidate's position, from 0."
 _LABEL_NOTES = {
@@ -35,18 +37,16 @@ _LABEL_NOTES = {
 }
 
 
-def overview(job: FinishedJob, figures: Figures, other: FinishedJob | None = None) -> Section:
+def overview(job: FinishedJob, figures: Figures, jobs: Sequence[FinishedJob] = ()) -> Section:
     parts = [f"{figures['task']} with {figures['model']}"]
     parts += [f"the {name} {figures[name]}" for name in ("adapter", "head") if figures[name]]
     lines = [("Job", " and ".join(parts))]
-    if other and (own := ", ".join(_own_settings(job, other))):
-        lines.append(("Unlike the other", own))
+    if own := dict.fromkeys(text for other in jobs for text in _own_settings(job, other)):
+        lines.append(("Unlike the other" if len(jobs) == 2 else "Unlike others", ", ".join(own)))
     if not job.manifest.is_current:
         lines.append(EARLIER_RULES)
     lines += result_lines(job.task, job.totals)
-    for key, label in (("macro_f1", "Macro-F1"), ("calibration_error", "Calibration error")):
-        if key in figures["metrics"] and label not in dict(lines):
-            lines.append((label, f"{figures['metrics'][key]:.3f}"))
+    lines += [line for line in figure_lines(figures["metrics"]) if line[0] not in dict(lines)]
     if isinstance(job.task, ScoreTask) and not job.gold_column:
         lines.append(("Accuracy", "not known; --gold-column names the right answers"))
     return Section(figures["output"], lines)
@@ -60,6 +60,10 @@ def job_sections(figures: Figures, shown: int) -> Iterator[Section]:
         yield _groups(figures["by"], figures["groups"])
     if "labels" in figures:
         yield from _labels(figures, shown)
+    if tags := figures.get("multi_labels"):
+        yield _weakest("Weakest labels of multi questions", tags[:shown])
+    if "mistakes" in figures:
+        yield from _mistakes(figures)
     elif values := figures.get("values"):
         yield from _values(values)
 
@@ -72,7 +76,8 @@ def _own_settings(*jobs: FinishedJob) -> Iterator[str]:
         names, revisions = ([getattr(job.manifest, n) for job in jobs] for n in (name, key))
         if names[0] == names[1] and revisions[0] != revisions[1]:
             yield f"the {name}'s revision {revisions[0]!s:.19}"
-    for name in ours | theirs:
+    of_one_task = jobs[0].manifest.task == jobs[1].manifest.task
+    for name in ours | theirs if of_one_task else (name for name in ours if name in theirs):
         if name != "head" and (ours.get(name) or None) != (theirs.get(name) or None):
             yield _setting(name, ours.get(name))
 
@@ -133,9 +138,15 @@ def _labels(figures: Figures, shown: int) -> Iterator[Section]:
     if confusions := figures["confusions"]:
         table = table_of(confusions, "gold", "picked", "count")
         yield Section("Commonest confusions", table=table, note=note)
-    weakest = [own | {"F1": f"{own['f1']:.3f}"} for own in figures["labels"][:shown]]
-    table = table_of(weakest, "label", "F1", "gold", "picked")
-    yield Section("Weakest labels", table=table, note="" if confusions else note)
+    yield _weakest("Weakest labels", figures["labels"][:shown], "" if confusions else note)
+
+
+def _weakest(title: str, labels: list[Figures], note: str = "") -> Section:
+    rows = [own | {"F1": f"{own['f1']:.3f}"} for own in labels]
+    return Section(title, table=table_of(rows, "label", "F1", "gold", "picked"), note=note)
+
+
+def _mistakes(figures: Figures) -> Iterator[Section]:
     if figures["mistakes"] and "coverage" in figures:
         note = "Check these first: their gold is often what is wrong."
         table = table_of_rows(figures["mistakes"], CONFIDENCE)
@@ -166,10 +177,14 @@ def _groups(column: str, groups: Figures) -> Section:
     for name, own in groups.items():
         metrics = own["metrics"]
         row = {column: name, "rows ": f"{own['rows']:,}", "failed ": f"{own['failed']:,}"}
-        for key in (key for key in keys if key not in ("accuracy_low", "accuracy_high", "judged")):
+        for key in (key for key in keys if key not in _NOT_IN_GROUPS):
             text = number(metrics[key]) if key in metrics else ""
             if key == "accuracy" and text:
                 text = "{} ({} to {})".format(*map(percent, span(metrics, key)))
+            elif key == "majority_accuracy" and text:
+                text = percent(metrics[key])
+            elif (constant := metrics.get(f"majority_{key}")) is not None:
+                text += f" (majority {number(constant)})"
             row[_HEADINGS.get(key, key.replace("_", " ")) + " "] = text
         table.append(row)
     chart = None

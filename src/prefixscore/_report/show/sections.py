@@ -20,7 +20,7 @@ class Section:
 
 def table_of(rows: list[Figures], *keys: str) -> list[dict[str, str]]:
     """With the question first, and without a column that no row has."""
-    rows = [row | {"question": question_name(row)} if "question" in row else row for row in rows]
+    rows = [r | {"question": question_name(r)} if "question_text" in r else r for r in rows]
     used = [key for key in ("question", *keys) if any(key in row for row in rows)]
     return [{key: number(row.get(key, "")) for key in used} for row in rows]
 

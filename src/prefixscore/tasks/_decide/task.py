@@ -12,8 +12,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from prefixscore._errors import RowError, UsageError, each
+from prefixscore._labels.counts import PICKED, count_label
 from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
-from prefixscore._labels.metrics import judge
 from prefixscore._labels.summary import question_lines, question_metrics
 from prefixscore._model import Model
 from prefixscore._options import option
@@ -27,9 +27,9 @@ from prefixscore._text.nested import parse_nested
 from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._decide.head_files import HeadFiles, built_in_head, read_head_folder
+from prefixscore.tasks._decide.judging import judge_answer, read_answer
 from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
 from prefixscore.tasks._decide.questions import (
-    MULTI,
     Answer,
     Question,
     lone_question,
@@ -259,18 +259,17 @@ class DecideTask(QuestionsTask[DecideRequest]):
                 tally[WITH_GOLD] += len(row[answers])
                 continue
             for question, answer in zip(questions, row[answers], strict=True):
-                shares = {entry["key"]: entry["probability"] for entry in answer["distribution"]}
-                predicted = [shares[key] for key in question.keys]
+                predicted, picked = read_answer(question, answer)
                 tally[WITH_GOLD] += question.gold is not None
-                if question.type == MULTI:
-                    continue  # its probabilities are not one distribution
+                tally.update(count_label(PICKED, question.text, question.descriptions, picked))
                 with suppress(RowError):
                     group, found = self.gold_group(question), question.gold_readings()
-                    tally.update(tally_readings(group, found, partial(judge, predicted)))
+                    judge = partial(judge_answer, question, predicted, picked)
+                    tally.update(tally_readings(group, found, judge))
         return tally
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        return question_metrics(self.verdict(totals))
+        return question_metrics(self.verdict(totals).sums)
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
         return question_lines(self, totals)

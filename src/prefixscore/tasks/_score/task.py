@@ -12,10 +12,11 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import RowError, UsageError, each, or_raise
+from prefixscore._labels.counts import PICKED, bare, count_label
 from prefixscore._labels.gold import readings
 from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
-from prefixscore._labels.metrics import accuracy_metrics, judge_pick
-from prefixscore._labels.summary import pick_lines
+from prefixscore._labels.metrics import judge_pick
+from prefixscore._labels.summary import pick_lines, pick_metrics
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_python, is_absent
@@ -186,12 +187,14 @@ class ScoreTask(GoldTask[ScoreRequest]):
 
     def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
-        if self.gold_column:
-            best = self.column_prefix + "best"
-            tally[WITH_GOLD] = len(table)
-            for row in read_rows(table, [*input_columns(self), best]):
-                found = self._gold_readings(row, self._candidates_of(row))
-                tally.update(tally_readings("", found, partial(judge_pick, row[best])))
+        best = self.column_prefix + "best"
+        for row in read_rows(table, [*input_columns(self), best]):
+            labels = bare(candidates := self._candidates_of(row))
+            tally.update(count_label(PICKED, "", labels, row[best]))
+            if self.gold_column:
+                found = self._gold_readings(row, candidates)
+                tally.update(tally_readings("", found, partial(judge_pick, labels, row[best])))
+                tally[WITH_GOLD] += 1
         return tally
 
     def right_candidates(self, row: Row) -> tuple[list[int], list[Any]]:
@@ -200,11 +203,10 @@ class ScoreTask(GoldTask[ScoreRequest]):
         return self._settled_reading("", self._gold_readings(row, candidates)) or [], candidates
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        sums = self.verdict(totals).sums
-        return accuracy_metrics(sums["right"], sums["judged"])
+        return pick_metrics(self.verdict(totals).sums)
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        return pick_lines(self, totals) if self.gold_column else []
+        return pick_lines(self, totals)
 
     def _gold_readings(self, row: Row, candidates: list[Any]) -> dict[str, list[int]]:
         gold = row.get(self.gold_column or "")

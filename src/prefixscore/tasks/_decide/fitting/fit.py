@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 import safetensors.torch
 
-from prefixscore._labels.metrics import Quality, judge
+from prefixscore._labels.metrics import judge
+from prefixscore._labels.summary import question_metrics
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 from prefixscore.tasks._decide.fitting.examples import Example, read_examples, split_by_state
 from prefixscore.tasks._decide.fitting.train import fit_temperatures, train_head
@@ -49,5 +49,6 @@ def fitted_files(
 def _quality(predicted: Iterable[list[float]], examples: Sequence[Example]) -> dict[str, Any]:
     sums: Counter[str] = Counter()
     for distribution, example in zip(predicted, examples, strict=True):
-        sums.update(judge(distribution, example.gold.tolist()))
-    return asdict(Quality.of(sums))
+        asked = example.question.text, example.question.descriptions
+        sums.update(judge(*asked, distribution, example.gold.tolist()))
+    return question_metrics(sums)

@@ -34,7 +34,7 @@ def test_a_job_has_the_figures_of_scikit_learns_dummy(jobs, report, cli):
     assert stored["majority_accuracy"] == approx(metrics.accuracy_score(gold, constant))
     assert found["majority_macro_f1"] == approx(metrics.f1_score(gold, constant, average="macro"))
     text = cli("report", jobs.first).out
-    assert f"{found['majority_accuracy']:.1%}, by always picking {constant[0]!r}" in text
+    assert f"{found['majority_accuracy']:.1%}, by always picking {str(constant[0])!r}" in text
     assert f"(the majority label has {found['majority_macro_f1']:.3f})" in text
 
 

@@ -28,7 +28,8 @@ class Confusions:
         self._most_in_a_row = max([self._most_in_a_row, *Counter(s.row for s in judged).values()])
         outcomes = defaultdict[Offer, Counter[tuple[int, int]]](Counter)
         for seen in judged:
-            outcomes[seen.offer][seen.picks[0] if seen.right else seen.rights[0], seen.picks[0]] += 1
+            [picked] = seen.picks
+            outcomes[seen.offer][picked if seen.right else seen.rights[0], picked] += 1
         for key, groups in list(self._groups.items()):
             for offer, counts in outcomes.items():
                 groups[key(offer)].add(offer.labels, counts)

@@ -27,6 +27,7 @@ from tests.engine.strategies import (
     path,
 )
 from tests.engine.test_architectures import FAMILIES
+from tests.engine.test_layer_states import assert_layer_states
 from tests.support import eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
 
 
@@ -73,6 +74,10 @@ class TestOneModel:
         torch.set_num_threads(threads)
         for _ in ("cold", "from the cache"):
             assert_as_eager(engine, self.module, paths)
+        assert not engine.shared.compiled.misses
+
+    def test_its_graphs_give_the_states_of_inner_layers(self, engine):
+        assert_layer_states(engine, self.module)
         assert not engine.shared.compiled.misses
 
     def test_lanes_never_hide_a_graph_from_each_other(self, engine):

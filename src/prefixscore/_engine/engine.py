@@ -26,6 +26,7 @@ from prefixscore._engine.trie.fans import (
     Fan,
     Method,
     Stats,
+    Taps,
 )
 from prefixscore._engine.trie.forest import scoring_forest
 from prefixscore._engine.trie.reads import Reads
@@ -117,6 +118,15 @@ class Engine:
         self._fill_until_finite(reads, fans)
         return torch.from_numpy(reads.values)
 
+    def layer_states(self, fans: Sequence[Fan], taps: Taps) -> Tensor:
+        """[tokens, layers, hidden], float32 on the CPU, for every token of every branch.
+
+        The layers are those of `taps`, and then the final state.
+        """
+        reads = Reads(fans, top=None, width=(len(taps) + 1) * self.hidden_size, taps=taps)
+        self._fill_until_finite(reads, fans)
+        return torch.from_numpy(reads.values).unflatten(1, (len(taps) + 1, -1))
+
     def last_logits(self, fans: Sequence[Fan], tokens: list[int]) -> np.ndarray:
         """[paths, tokens]: the logits of those tokens after each path."""
         backbone, states = self.backbone, self.last_hidden(fans)
@@ -165,10 +175,11 @@ class Engine:
                 search(rung.shared, contests, reads, self._turn)
         if unshared:
             with self._turn(wide=rung.wide):
-                queued = rung.plain.read([reads.fans[number] for number in unshared], reads.top)
+                fans = [reads.fans[number] for number in unshared]
+                queued = rung.plain.read(fans, reads.top, reads.taps)
             reads.fill(unshared, queued().numpy())
         if rung.shared and together:
-            forest = scoring_forest([reads.fans[number] for number in together], reads.top)
+            forest = scoring_forest([reads.fans[n] for n in together], reads.top, reads.taps)
             with self._turn(wide=rung.wide):
                 queued = rung.shared.start(forest).whole()
             reads.fill(together, queued().numpy())

@@ -15,6 +15,7 @@ from prefixscore._engine.hf.compiled import CompiledLayers
 from prefixscore._engine.hf.context import context_of, ropes_of
 from prefixscore._engine.kernels.head import LinearHead, read_targets
 from prefixscore._engine.kernels.interface import CannotShareError, Kernel
+from prefixscore._engine.trie.fans import Taps
 from prefixscore._engine.trie.ragged import Indices
 
 _PLACEHOLDER_KEYS = [
@@ -96,6 +97,31 @@ class Backbone:
         earlier = {} if cache is None else {self._cache_name: cache}
         output = self.body(input_ids=tokens, use_cache=True, **earlier)
         return output.last_hidden_state, output[self._cache_name]
+
+    @contextmanager
+    def tapped(self, taps: Taps) -> Iterator[None]:
+        """Within this, the body's final state has the outputs of those layers joined before it."""
+        outputs: dict[int, Any] = {}
+
+        def keep(place: int, _layer: Any, _inputs: Any, output: Any) -> None:
+            state = output[0] if isinstance(output, tuple | list) else output
+            if isinstance(state, Tensor):
+                outputs[place] = state.clone()  # the next layer may add to it in place
+
+        def join(_body: Any, _inputs: Any, output: Any) -> None:
+            final = output.last_hidden_state
+            found = (outputs.pop(place, final) for place in range(len(taps)))
+            # The final state stands in for a layer that has several streams, or another width.
+            states = [state if state.shape == final.shape else final for state in found]
+            output.last_hidden_state = torch.cat([*states, final], -1)
+
+        with ExitStack() as hooks:
+            for place, share in enumerate(taps if self.layers else ()):
+                layer = self.layers[int(share * (len(self.layers) - 1))]
+                hooks.enter_context(layer.register_forward_hook(partial(keep, place)))
+            if taps:
+                hooks.enter_context(self.body.register_forward_hook(join))
+            yield
 
     def read(
         self,

@@ -145,9 +145,10 @@ class PackedRun(Run):
         tokens, depths = upload(np.stack([forest.token[nodes], forest.depth[nodes]]), device)
 
         def forward(backbone: Backbone) -> Tensor | None:
-            states = backbone.run_pass(
-                tokens, depths, forest_pass, skip=mode.skips_unread, compiled=mode.compiled
-            )
+            with backbone.tapped(forest.taps):
+                states = backbone.run_pass(
+                    tokens, depths, forest_pass, skip=mode.skips_unread, compiled=mode.compiled
+                )
             return self._read(backbone, states, reads, rows, mode.kernel) if len(reads) else None
 
         return Step(nodes, keys[keep], reads, forest_pass, forward)

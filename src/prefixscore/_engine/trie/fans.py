@@ -18,6 +18,9 @@ from prefixscore._engine.trie.ragged import (
 )
 
 Compile = Literal["auto", "on", "off"]
+Taps = tuple[float, ...]
+"""Layers to read besides the final state, as shares of the model's depth. With any, hidden states
+are read at every token of a branch, and otherwise at its last."""
 TOKENS_THAT_REPAY_COMPILING = 5_000_000
 """For one GPU, and much the same for small and large models."""
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from prefixscore._engine.trie.fans import Fan, branch_counts
+from prefixscore._engine.trie.fans import Fan, Taps, branch_counts
 from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices, Ragged, offsets_of, spans
 
 
@@ -29,6 +29,7 @@ class Forest:
     """For each read, the token that it scores."""
     top: int | None
     """How many of the likeliest tokens each read also gives. With None it gives a hidden state."""
+    taps: Taps = ()
 
     def __len__(self) -> int:
         return len(self.token)
@@ -75,11 +76,12 @@ class Forest:
         return order, offsets_of(np.bincount(self.reads, minlength=len(self)))
 
 
-def scoring_forest(fans: Sequence[Fan], top: int | None = 0) -> Forest:
+def scoring_forest(fans: Sequence[Fan], top: int | None = 0, taps: Taps = ()) -> Forest:
     """Sort the paths. Each then adds a node for every token past what the one before shares."""
     branches = Ragged.joined([fan.branches for fan in fans])
-    if top is None:  # each path is read once, at its last token
-        read_counts, targets = np.ones_like(branches.lengths), NO_INDICES
+    if top is None:
+        read_counts = branches.lengths if taps else np.ones_like(branches.lengths)
+        targets = NO_INDICES
     else:  # a token is scored by the node before it, so a path's last token is never fed
         read_counts, targets = branches.lengths, branches.values.astype(np.int64)
         branches = branches.take(np.arange(len(branches)), drop=1)
@@ -124,7 +126,7 @@ def scoring_forest(fans: Sequence[Fan], top: int | None = 0) -> Forest:
     reads[spans(offsets[order], counts)] = last_opened(
         spans(length - counts, counts), np.repeat(edges[1:], counts)
     )
-    forest = Forest(token, depth, end, parent, reads, offsets, targets, top)
+    forest = Forest(token, depth, end, parent, reads, offsets, targets, top, taps)
     _ = forest.prompt_hashes, forest.reads_by_node  # now, and not while the model waits for them
     return forest
 

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefixscore._engine.trie.fans import BranchScores, Fan
+from prefixscore._engine.trie.fans import BranchScores, Fan, Taps
 from prefixscore._engine.trie.ragged import NO_INDICES, Flags, offsets_of, spans
 
 
 class Reads:
     """A row of values for each token of each branch, as the output head gives it with the `top`
-    likeliest tokens. If `top` is None, each path has one row instead: its last hidden state."""
+    likeliest tokens. If `top` is None, the rows are hidden states; see `Taps`."""
 
-    def __init__(self, fans: Sequence[Fan], top: int | None, width: int) -> None:
-        self.fans, self.top = fans, top
-        counts = [len(fan.branches if top is None else fan.branches.values) for fan in fans]
+    def __init__(self, fans: Sequence[Fan], top: int | None, width: int, taps: Taps = ()) -> None:
+        self.fans, self.top, self.taps = fans, top, taps
+        once = top is None and not taps
+        counts = [len(fan.branches if once else fan.branches.values) for fan in fans]
         self._counts = np.array(counts, np.int64)
         self._firsts = offsets_of(self._counts)[:-1]
         self.values = np.zeros((sum(counts), width), np.float32)

@@ -126,7 +126,9 @@ class _ForkedRun(Run):
         pieces = min(-(-nodes.size // mode.budget.tokens), nodes.shape[1])
         for piece in np.array_split(nodes, pieces, axis=1):
             tokens = upload(self.forest.token[piece], device)
-            hidden, state = mode.backbone.run_on(state, tokens, keep=batch.continued or pieces > 1)
+            with mode.backbone.tapped(self.forest.taps):
+                keep = batch.continued or pieces > 1
+                hidden, state = mode.backbone.run_on(state, tokens, keep=keep)
             mode.stats.computed_tokens += piece.size
             self._gather(piece, hidden)
         if not batch.continued:

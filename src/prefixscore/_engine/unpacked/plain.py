@@ -14,7 +14,7 @@ from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.transfers import download, upload
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.kernels.head import read_targets
-from prefixscore._engine.trie.fans import Fan, Stats
+from prefixscore._engine.trie.fans import Fan, Stats, Taps
 from prefixscore._engine.trie.ragged import NO_INDICES, Indices, Tokens, spans
 from prefixscore._engine.unpacked.plan import Costs, batch_rows, padded
 
@@ -32,23 +32,25 @@ class OneByOne:
     backbone: Backbone
     stats: Stats
 
-    def read(self, fans: Sequence[Fan], top: int | None) -> Callable[[], Tensor]:
+    def read(self, fans: Sequence[Fan], top: int | None, taps: Taps = ()) -> Callable[[], Tensor]:
         """Queue the work for the rows of `Reads`. The function waits for the device."""
-        return download(torch.cat(self._values(list(self._paths(fans, top)), top)).float())
+        with self.backbone.tapped(taps):
+            values = self._values(list(self._paths(fans, top, taps)), top)
+        return download(torch.cat(values).float())
 
-    def _paths(self, fans: Sequence[Fan], top: int | None) -> Iterator[_Path]:
+    def _paths(self, fans: Sequence[Fan], top: int | None, taps: Taps) -> Iterator[_Path]:
         for fan in fans:
             for path in fan.paths():
                 if top is None:
-                    yield _Path(path, len(path) - 1, NO_INDICES)
+                    yield _Path(path, len(fan.stem) if taps else len(path) - 1, NO_INDICES)
                 else:
                     fed = path[: len(path) - (not fan.last_is_fed)][: self.backbone.context]
                     yield _Path(fed, len(fan.stem) - 1, path[len(fan.stem) :].astype(np.int64))
 
     def _values(self, paths: list[_Path], top: int | None) -> list[Tensor]:
         if top is None:
-            outputs = (self._forward(self.backbone.body, [path]) for path in paths)
-            return [output.last_hidden_state[0, -1:].clone() for output in outputs]
+            outputs = ((self._forward(self.backbone.body, [p]), p.first_read) for p in paths)
+            return [output.last_hidden_state[0, first:].clone() for output, first in outputs]
         return [self._score(path, top) for path in paths]
 
     def _score(self, path: _Path, top: int) -> Tensor:
@@ -97,7 +99,7 @@ class PaddedBatches(OneByOne):
     def _batch(self, paths: list[_Path], top: int | None) -> Sequence[Tensor]:
         hidden = self._forward(self.backbone.body, paths).last_hidden_state
         firsts = np.arange(len(paths)) * hidden.shape[1] + [path.first_read for path in paths]
-        counts = [1 if top is None else len(path.targets) for path in paths]
+        counts = [len(p.fed) - p.first_read if top is None else len(p.targets) for p in paths]
         values = hidden.flatten(0, 1)[upload(spans(firsts, np.array(counts)), hidden.device)]
         if top is not None:
             targets = np.concatenate([path.targets for path in paths])

@@ -22,6 +22,7 @@ from prefixscore._model import Model, ModelOptions
 from prefixscore._options import taken
 from prefixscore._preview import preview
 from prefixscore._table.task import Task
+from prefixscore.tasks._audio.settings_file import read_settings
 from prefixscore.tasks._decide.questions_file import read_questions
 from prefixscore.tasks._score.candidates_file import read_candidates
 from prefixscore.tasks._score.task import ScoreTask
@@ -30,6 +31,7 @@ HOW_TO_RESUME = "Finished parts are kept: run the command again, without --overw
 _FROM_FILES: dict[str, Callable[[str, str | None], Any]] = {
     "candidates": read_candidates,
     "questions": read_questions,
+    "settings": read_settings,
     "template": read_text,
 }
 _TURN = threading.RLock()

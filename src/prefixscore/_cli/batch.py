@@ -19,10 +19,6 @@ Output = Annotated[
     str | None,
     typer.Argument(metavar="OUTPUT", help="A folder or URL for the results. --preview needs none."),
 ]
-SettingsFile = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="A JSON object of ratios, such as an OmniVoice config."),
-]
 
 
 def run_batch(

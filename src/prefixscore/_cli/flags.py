@@ -41,11 +41,15 @@ _WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
 }
 # A newline is hard to type in a shell, so these options take `\n` and `\t`.
 _WITH_ESCAPES = ("template", "baseline", "candidate", "candidate_prefix", "candidate_suffix")
-# These options get a flag such as `--template-file`, with this help.
+# Options that a file may hold: the flag that names the file, and its help.
 _IN_FILES = {
-    "template": "The template, exactly as this file has it.",
-    "candidates": "The same candidates for every row: one a line, or a JSON list.",
-    "questions": "The same questions for every row, as a JSON list.",
+    "template": ("--template-file", "The template, exactly as this file has it."),
+    "candidates": (
+        "--candidates-file",
+        "The same candidates for every row: one a line, or a JSON list.",
+    ),
+    "questions": ("--questions-file", "The same questions for every row, as a JSON list."),
+    "settings": ("--settings", "A JSON object of ratios, such as an OmniVoice config."),
 }
 _keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
 
@@ -111,5 +115,6 @@ def _flags(group: Any, *, repeated: bool) -> Iterator[inspect.Parameter]:
             default = inspect.Parameter.empty if field.default is MISSING else field.default
             yield _keyword(field.name, default=default, annotation=Annotated[kind, declared])
         if field.name in _IN_FILES:
-            file = Annotated[str | None, typer.Option(metavar="FILE", help=_IN_FILES[field.name])]
+            name, text = _IN_FILES[field.name]
+            file = Annotated[str | None, typer.Option(name, metavar="FILE", help=text)]
             yield _keyword(f"{field.name}_file", default=None, annotation=file)

@@ -1,8 +1,6 @@
 """`fit`: a batch job encodes the rows, and a head is then fitted on its output."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import pyarrow as pa
@@ -90,17 +88,13 @@ def _fit_head(
             folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
             for name, content in files.items():
                 folder.write(name, content)
-        return _description(folder)
-
-
-def _description(folder: OutputFolder) -> Any:
-    return json.loads(Path(folder.location.path, DESCRIPTION).read_bytes())
+        return folder.read_json(DESCRIPTION) or {}
 
 
 def _holds_head_of(folder: OutputFolder, origin: dict[str, str]) -> bool:
     try:
         read_head_folder(folder.location.path).check_weights()
-        report = _description(folder)["report"]
+        report = (folder.read_json(DESCRIPTION) or {})["report"]
         return all(report[key] == origin[key] for key in origin)
     except (OSError, ValueError, KeyError, TypeError):  # a damaged head is fitted again
         return False

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import filterfalse, islice
-from typing import TextIO, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from prefixscore._errors import UsageError, first_line
 from prefixscore._inputs.formats.shard import BATCH_ROWS
@@ -102,3 +102,11 @@ def read_text(path: str, encoding: str | None) -> str:
     if note:
         _log.warning("%s", note.format(location))
     return text
+
+
+def read_json(path: str, encoding: str | None) -> Any:
+    text = read_text(path, encoding)
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {first_line(error)}") from None

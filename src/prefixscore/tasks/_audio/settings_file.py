@@ -1,26 +1,19 @@
 """The `--settings` file of the two audio commands."""
 
-import json
 import logging
-from dataclasses import fields, replace
+from dataclasses import fields
 from difflib import get_close_matches
+from typing import Any
 
-from prefixscore._errors import UsageError, first_line
-from prefixscore._inputs.formats.text import read_text
+from prefixscore._errors import UsageError
+from prefixscore._inputs.formats.text import read_json
 from prefixscore.tasks._audio.settings import AudioSettings
-from prefixscore.tasks._audio.task import AudioTask
 
 _log = logging.getLogger(__name__)
 
 
-def with_settings(task: AudioTask, path: str | None, encoding: str | None) -> AudioTask:
-    if path is None:
-        return task
-    text = read_text(path, encoding)
-    try:
-        settings = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {first_line(error)}") from error
+def read_settings(path: str, encoding: str | None) -> dict[str, Any]:
+    settings = read_json(path, encoding)
     if not isinstance(settings, dict):
         raise UsageError(f'{path} must hold a JSON object, such as {{"drop_cond_ratio": 0.1}}')
 
@@ -32,4 +25,4 @@ def with_settings(task: AudioTask, path: str | None, encoding: str | None) -> Au
             _log.warning("Ignoring %r in %s; did you mean %s?", key, path, alike[0])
     if settings and unset == known:
         _log.warning("%s has none of the settings; using the defaults.", path)
-    return replace(task, settings=settings)
+    return settings

@@ -1,6 +1,7 @@
 """The three ways in which things go wrong. Each message is written for the user to read."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,15 @@ def or_raise(outcome: _Result | RowError) -> _Result:
     if isinstance(outcome, RowError):
         raise outcome
     return outcome
+
+
+@contextmanager
+def reworded(before: str = "", after: str = "", kind: type[Exception] = RowError) -> Iterator[None]:
+    """Fail the row on an error of this kind, and say which of its parts is at fault."""
+    try:
+        yield
+    except kind as error:
+        raise RowError(f"{before}{error}{after}") from None
 
 
 def not_finite(what: str = "score") -> RowError:

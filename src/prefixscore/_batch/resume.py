@@ -13,9 +13,6 @@ from prefixscore._errors import UsageError
 from prefixscore._inputs.scan import Inputs
 from prefixscore._inputs.spread import Spread
 from prefixscore._table.task import Task
-from prefixscore._text.escapes import expand_escapes
-
-_TYPED = "template", "baseline", "candidate"
 
 
 def check_same_rules(stored: Manifest, output: OutputFolder) -> None:
@@ -31,9 +28,7 @@ def can_resume(stored: Manifest, asked: Manifest, task: Task[Any], output: Outpu
     """A different job is refused, unless it never got as far as writing anything."""
     # An option that is newer than the stored job had its default there.
     defaults = {field.name: field.default for field in (*fields(task), *fields(JobOptions))}
-    settings = {name: defaults.get(name) for name in asked.settings} | stored.settings
-    if stored.format_version < 4:  # it holds these as they were typed
-        settings |= {name: _expanded(settings[name]) for name in _TYPED if name in settings}
+    settings = {name: defaults.get(name) for name in asked.settings} | stored.task_settings
     columns = stored.columns if stored.is_current else asked.columns  # types are rules too
     found = list(differences(replace(stored, settings=settings, columns=columns), asked))
     has_parts = _has_parts(output)
@@ -85,12 +80,6 @@ def take_stock(
         totals.add(own)
     totals.resumed_rows = totals.rows
     return totals, [part for part, own in enumerate(found) if own is None]
-
-
-def _expanded(setting: Any) -> Any:
-    if isinstance(setting, list):
-        return list(map(_expanded, setting))
-    return expand_escapes(setting) if isinstance(setting, str) else setting
 
 
 def _has_parts(output: OutputFolder) -> bool:

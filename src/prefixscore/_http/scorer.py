@@ -10,9 +10,5 @@ class ServedScorer(Scorer):
         return self._model.tokenizer
 
     @property
-    def context(self) -> int | None:
-        return self._model.limits.context
-
-    @property
     def notes(self) -> list[str]:
         return self._model.notes

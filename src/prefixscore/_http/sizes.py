@@ -61,8 +61,8 @@ def check_reply(
 
 def check_longest(texts: Mapping[str, Any], scorer: ServedScorer) -> None:
     """Find by its name a text that cannot fit, before a great many others are tokenised."""
-    lengths, context = {name: length_of(text) for name, text in texts.items()}, scorer.context
-    if not context or sum(lengths.values()) <= _CHARACTERS_AT_ONCE:
+    lengths = {name: length_of(text) for name, text in texts.items()}
+    if sum(lengths.values()) <= _CHARACTERS_AT_ONCE or not (context := scorer.info.context):
         return
     longest = max(lengths, key=lengths.__getitem__)
     if _has_more_tokens([texts[longest]], context, scorer.tokenizer):

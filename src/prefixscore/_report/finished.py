@@ -22,7 +22,6 @@ from prefixscore._labels.gold_task import GOLD_OPTIONS, GoldTask
 from prefixscore._options import flag
 from prefixscore._table.column_names import find_column
 from prefixscore._table.task import Task
-from prefixscore._text.escapes import expand_escapes
 
 _TASKS = {getattr(tasks, n).name: getattr(tasks, n) for n in tasks.__all__ if n != "Task"}
 _ROWS_AT_ONCE = 2048
@@ -48,15 +47,11 @@ class FinishedJob:
             raise UsageError(f"the job in {output.location} is unfinished; run its command again")
         summary = read_summary(output, manifest)
         kind = _TASKS.get(manifest.task, _CountedTask)
-        settings = _settings_of(manifest) | {"head": None}  # that one is a digest, not a folder
+        settings = manifest.task_settings | {"head": None}  # that one is a digest, not a folder
         settings |= {key: summary[key] for key in GOLD_OPTIONS if summary.get(key)}
         task = kind(**{f.name: settings[f.name] for f in fields(kind) if f.name in settings})
         shown = name if output.location.is_local else str(output.location)  # with no credentials
         return FinishedJob(shown, output, manifest, task)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return _settings_of(self.manifest)
 
     @property
     def gold_column(self) -> str | None:
@@ -70,7 +65,7 @@ class FinishedJob:
 
     def is_set_like(self, other: "FinishedJob", *settings: str) -> bool:
         """An option that is newer than a manifest is absent there, which means off."""
-        ours, theirs = self.settings, other.settings
+        ours, theirs = self.manifest.task_settings, other.manifest.task_settings
         return all((ours.get(name) or None) == (theirs.get(name) or None) for name in settings)
 
     def read_the_files_of(self, other: "FinishedJob") -> bool:
@@ -102,7 +97,8 @@ class FinishedJob:
     def totals(self) -> Totals:
         totals, squares, rows = Totals(), 0, self.manifest.rows
         # A sorted part with no checksum has nothing to show that it is not a copy of another.
-        may_repeat = self.settings.get("group_prefixes") and not self.manifest.has_checksums
+        is_sorted = self.manifest.settings.get("group_prefixes")
+        may_repeat = is_sorted and not self.manifest.has_checksums
         for table in self.batches():
             totals.add(totals_of(self.task, table))
             if may_repeat:
@@ -162,17 +158,6 @@ class FinishedJob:
         if len(paths := [one["path"] for one in self.manifest.inputs]) == 1:
             return f"row {row}"
         return f"row {row} of {file[posixpath.commonprefix(paths).rfind('/') + 1 :]}"
-
-
-def _settings_of(manifest: Manifest) -> dict[str, Any]:
-    r"""The first releases stored a template as it was typed, with `\n` for a newline."""
-    settings = dict(manifest.settings)
-    if manifest.task == "score" and not manifest.rules:
-        for name in filter(settings.get, ("template", "baseline")):
-            settings[name] = expand_escapes(settings[name])
-        if settings.get("candidate"):
-            settings["candidate"] = list(map(expand_escapes, settings["candidate"]))
-    return settings
 
 
 @dataclass(frozen=True, kw_only=True)

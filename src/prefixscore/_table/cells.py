@@ -1,6 +1,7 @@
 """Single cells: whether one is filled, and what it holds."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from prefixscore._errors import RowError
@@ -19,6 +20,15 @@ def is_absent(value: object) -> bool:
 def as_python(value: Any) -> Any:
     """An array or a tensor as lists and numbers, and anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_list(value: Any, what: str) -> Sequence[Any]:
+    """It has at least one item."""
+    if (value := as_python(value)) is not None and not isinstance(value, list | tuple):
+        raise RowError(f"bad {what}: expected a list, not {type(value).__name__}")
+    if not value:
+        raise RowError(f"no {what}")
+    return value
 
 
 def as_text(value: object, name: str) -> str:

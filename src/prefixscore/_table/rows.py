@@ -1,13 +1,14 @@
 """Table cells as the Python values that users wrote."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from prefixscore._errors import RowError
+from prefixscore._table.cells import as_list
 from prefixscore._table.column_names import find_column, follow
 from prefixscore._text.nested import parse_nested
 
@@ -50,6 +51,13 @@ def readable_rows(
                 continue
             for row in read_rows(piece, [*names, READ_ERROR]):
                 yield RowError(row[READ_ERROR]) if row.get(READ_ERROR) else row
+
+
+def list_in(cell: Any, what: str) -> Sequence[Any]:
+    """The items of a cell, which may have them written out."""
+    if isinstance(cell, str):
+        cell = parse_list(cell, what) if cell.strip() else None
+    return as_list(cell, what)
 
 
 def parse_list(text: str, what: str = "candidates") -> list[Any]:

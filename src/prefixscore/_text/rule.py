@@ -175,6 +175,11 @@ def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: boo
     return row
 
 
+def check_length(tokens: int, context: int | None, subject: str = "") -> None:
+    if context and tokens > context:
+        raise RowError(f"too long: {subject}{tokens} tokens, but the model's context is {context}")
+
+
 def check_tokens(fan: Fan, limits: Limits) -> None:
     highest = max(fan.stem.max(), fan.branches.highest)
     check_vocabulary(highest, limits)

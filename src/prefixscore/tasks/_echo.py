@@ -121,8 +121,7 @@ class EchoTask(ChatTask[EchoRequest]):
             tokens = rule.token_ids(given, "bad prompt: expected text or token ids")
         if not len(tokens):
             raise RowError("empty prompt: it has no tokens")
-        if context and len(tokens) > context:
-            raise RowError(f"too long: {len(tokens)} tokens, but the model's context is {context}")
+        rule.check_length(len(tokens), context)
         rule.check_tokens(Fan.to_last(tokens), model.limits)
         text = given if isinstance(given, str) else None
         if not self.echo:

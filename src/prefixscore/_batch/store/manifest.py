@@ -11,12 +11,14 @@ from typing import Any, get_origin, get_type_hints
 from prefixscore._errors import UsageError
 from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore._options import flag
+from prefixscore._text.escapes import expand_escapes
 
 FORMAT_VERSION = 4
 """Before 4, no file has a checksum and there are no `rules`. Before 3 there is no `began` and no
 summary, and every input is hashed whole. Version 1 has no `kernel` and no `encoding`."""
 RULES = 1
 """Raise this with any change to what a row's results are. No job is finished under other rules."""
+_TYPED = "template", "baseline", "candidate"
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -50,6 +52,12 @@ class Manifest:
     @property
     def has_checksums(self) -> bool:
         return self.format_version >= 4
+
+    @cached_property
+    def task_settings(self) -> dict[str, Any]:
+        r"""As a task takes them. Before format 4, templates were stored as typed, with `\n`."""
+        typed = filter(self.settings.get, _TYPED if self.format_version < 4 else ())
+        return self.settings | {name: _expanded(self.settings[name]) for name in typed}
 
     @cached_property
     def rows(self) -> int:
@@ -151,6 +159,10 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
                 yield _changed(
                     f"the column {name}", stored.columns.get(name), asked.columns.get(name)
                 )
+
+
+def _expanded(setting: Any) -> Any:
+    return list(map(_expanded, setting)) if isinstance(setting, list) else expand_escapes(setting)
 
 
 def _has_its_types(manifest: Manifest) -> bool:

@@ -1,7 +1,6 @@
 """Typed decisions over HTTP, whatever shape a route gives them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from fastapi import Depends, Request
 from pydantic import SkipValidation
 
 from prefixscore._engine.trie.fans import Stats
-from prefixscore._errors import RowError, or_raise
+from prefixscore._errors import or_raise, reworded
 from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
@@ -56,7 +55,7 @@ async def decide(
     def prepare(scorer: ServedScorer) -> list[Job]:
         states, characters = {}, 0
         for place, (given_state, given_questions) in asked.items():
-            with _blaming(place):
+            with reworded(place):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
             for question in questions:
                 options, described = len(question.keys), sum(map(len, question.descriptions))
@@ -66,7 +65,7 @@ async def decide(
             states[place] = state
         for place in sorted(states, key=lambda key: -len(states[key])):  # the likeliest to fail
             row = {"state": states[place], "questions": asked[place][1]}
-            with _blaming(place):
+            with reworded(place):
                 request = or_raise(*scorer.prepare(served.decider, [row]))
             jobs[place] = Job(served.decider, request, request.fans)
         return [jobs[place] for place in asked]
@@ -93,11 +92,3 @@ def _items(value: object) -> Collection[Any]:
 def _option_count(question: object) -> int:
     fields = question if isinstance(question, dict) else {}
     return max(2, *(len(_items(fields.get(name))) for name in _OPTION_FIELDS))
-
-
-@contextmanager
-def _blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        raise RowError(f"{place}{error}") from None

@@ -18,7 +18,6 @@ from prefixscore._http.routes.bodies import Lenient, example
 from prefixscore._http.scorer import ServedScorer
 from prefixscore._http.threads import in_thread
 from prefixscore.tasks import ScoreTask
-from prefixscore.tasks._score.results import CandidateScore, TokenScore, scores_of
 
 # The task checks these values itself, so that its messages are the same everywhere.
 TextOrIds = SkipValidation[str | list[int]]
@@ -111,12 +110,11 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         [result], usage = await served.answer(prepare)
 
         def reply() -> Response:
-            scores = scores_of(result)
             found: ScoreReply = {
                 "model": served.name,
-                "candidates": [_candidate(score, body) for score in scores],
-                "best": scores.best,
-                "warnings": [*scores.warnings, *ignored],
+                "candidates": [_candidate(score, body) for score in result["scores"]],
+                "best": result["best"],
+                "warnings": [*result["warnings"], *ignored],
                 "usage": usage,
             }
             return Response(to_json(found), media_type="application/json")
@@ -141,25 +139,15 @@ def _check_size(body: ScoreBody, limits: RequestLimits) -> None:
     sizes.check_characters("candidates", characters, limits)
 
 
-def _candidate(score: CandidateScore, body: ScoreBody) -> Candidate:
-    is_empty = not score.num_tokens  # LocalAI's clients expect numbers for it
-    found: Candidate = {
-        "log_prob": 0.0 if is_empty else score.log_prob,
-        "num_tokens": score.num_tokens,
-        "probability": score.probability,
-        "is_greedy": score.is_greedy,
-    }
-    if body.length_normalize:
-        found["length_normalized_log_prob"] = 0.0 if is_empty else score.length_normalized_log_prob
-    if body.baseline is not None:
-        found["baseline_log_prob"] = score.baseline_log_prob
-    if body.lists_tokens:
-        found["tokens"] = None if score.tokens is None else list(map(_token, score.tokens))
-    return found
-
-
-def _token(score: TokenScore) -> Any:
-    found = {"token": score.token, "token_id": score.token_id, "log_prob": score.log_prob}
-    if score.top_logprobs:
-        found["top_logprobs"] = list(map(_token, score.top_logprobs))
+def _candidate(score: Any, body: ScoreBody) -> Candidate:
+    """Its batch may have held requests for more fields than this one asks for."""
+    if not score["num_tokens"]:  # LocalAI's clients expect numbers for it
+        score |= {"log_prob": 0.0, "length_normalized_log_prob": 0.0}
+    names = ["log_prob", "num_tokens", "probability", "is_greedy"]
+    names += ["length_normalized_log_prob"] * bool(body.length_normalize)
+    names += ["baseline_log_prob"] * (body.baseline is not None)
+    found: Any = {name: score[name] for name in names + ["tokens"] * body.lists_tokens}
+    for token in found.get("tokens") or ():
+        if not token.get("top_logprobs"):
+            token.pop("top_logprobs", None)
     return found

@@ -66,7 +66,7 @@ def job_sections(figures: Figures, shown: int) -> Iterator[Section]:
 
 def _own_settings(*jobs: FinishedJob) -> Iterator[str]:
     """What tells a job from another, apart from what its name says."""
-    ours, theirs = ({"dtype": job.manifest.dtype, **job.settings} for job in jobs)
+    ours, theirs = ({"dtype": job.manifest.dtype, **job.manifest.task_settings} for job in jobs)
     for name in ("model", "adapter"):
         key = "revision" if name == "model" else "adapter_revision"
         names, revisions = ([getattr(job.manifest, n) for job in jobs] for n in (name, key))

@@ -13,7 +13,7 @@ from prefixscore._errors import RowError, UsageError, check_finite, each
 from prefixscore._model import Model
 from prefixscore._table.losses import mean_loss, report_losses, tally_losses
 from prefixscore._table.task import Result, Row
-from prefixscore._text.rule import check_vocabulary
+from prefixscore._text.rule import check_length, check_vocabulary
 from prefixscore.tasks._audio.config import read_audio_config
 from prefixscore.tasks._audio.sample import AudioSample
 from prefixscore.tasks._audio.task import AudioTask
@@ -61,11 +61,8 @@ class AudioLossTask(AudioTask):
         settings = replace(self._parsed, **read_audio_config(model).fixed_settings)
 
         def sample_of(row: Row) -> AudioSample:
-            sample, context = self._draw(model, row, settings), model.limits.context
-            if context and sample.length > context:
-                raise RowError(
-                    f"too long: {sample.length} tokens, but the model's context is {context}"
-                )
+            sample = self._draw(model, row, settings)
+            check_length(sample.length, model.limits.context)
             check_vocabulary(sample.input_ids[0, ~sample.audio_mask].max(initial=0), model.limits)
             return sample
 

@@ -19,12 +19,10 @@ _QUESTIONS_PER_CALL = 64
 class CandidateHead(nn.Module):
     """Scores each candidate in the light of the others. It has no positions, so no order."""
 
-    def __init__(
-        self, hidden: int, width: int, layers: int, scorer_width: int, dropout: float = 0.0
-    ) -> None:
+    def __init__(self, hidden: int, width: int, layers: int, scorer_width: int) -> None:
         super().__init__()
         layer = nn.TransformerEncoderLayer(
-            width, _ATTENTION_HEADS, 4 * width, dropout, "gelu", batch_first=True, norm_first=True
+            width, _ATTENTION_HEADS, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
         )
         encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
         self.proj_in = nn.Linear(hidden, width)

@@ -1,13 +1,13 @@
 """What the model reads for a decision. The state comes first, so all its questions share it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import Ragged
-from prefixscore._errors import RowError, each, or_raise
+from prefixscore._errors import each, or_raise, reworded
 from prefixscore._model import Model
 from prefixscore._text import rule
 from prefixscore._text.chat import Slot
@@ -32,7 +32,7 @@ def zero_shot_prompts(
     context = model.limits.context
     model.tokenizer.refuse_huge(state, context, "the state")
     if context and len(state) > context:  # refuse it before it is copied for every candidate
-        _check_length(len(model.tokenizer.encode([state])[0]), context, "the state has")
+        rule.check_length(len(model.tokenizer.encode([state])[0]), context, "the state has ")
     asked = each(lambda one: _prompt_and_replies(state, one, slot_after, list_options), questions)
     requests = []
     for question, request in zip(questions, model.encode(asked), strict=True):
@@ -54,7 +54,7 @@ def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[F
         asked, *endings = model.tokenizer.encode([f"\n[QUESTION] {question.text}", *described])
         fan = Fan(np.concatenate([opening, asked]), Ragged.of(endings))
         with _naming(question):
-            _check_length(fan.longest, model.limits.context, "a path has")
+            rule.check_length(fan.longest, model.limits.context, "a path has ")
             rule.check_tokens(fan, model.limits)
         fans.append(fan)
     return fans
@@ -75,14 +75,5 @@ def _prompt_and_replies(
     return slot.prompt, [line + (slot.end.rstrip() or "\n") for line in lines]
 
 
-def _check_length(tokens: int, context: int | None, subject: str) -> None:
-    if context and tokens > context:
-        raise RowError(f"too long: {subject} {tokens} tokens, but the model's context is {context}")
-
-
-@contextmanager
-def _naming(question: Question) -> Iterator[None]:
-    try:
-        yield
-    except RowError as error:
-        raise RowError(f"{error} (question {question.id!r:.60})") from None
+def _naming(question: Question) -> AbstractContextManager[None]:
+    return reworded(after=f" (question {question.id!r:.60})")

@@ -3,13 +3,13 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from prefixscore._errors import RowError, first_line
+from prefixscore._errors import RowError, first_line, reworded
 from prefixscore._labels.gold import FORMATS, KEYS, LABELS, named, readings
 from prefixscore._table.cells import as_python
 from prefixscore._text.nested import parse_nested
@@ -91,10 +91,8 @@ def _checked_shares(given: list[tuple[Any, Any]]) -> list[float]:
 
 
 def parse_state(state: object) -> str:
-    try:
+    with reworded("bad state: ", kind=ValueError):
         return _render(state, "the state")
-    except ValueError as error:
-        raise RowError(f"bad state: {error}") from None
 
 
 def parse_questions(questions: object) -> list[Question]:
@@ -191,12 +189,8 @@ def _encodable(text: str, what: str) -> str:
     return text
 
 
-@contextmanager
-def _blaming(cause: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise RowError(f"{cause}: question {name!r:.60}: {error}") from None
+def _blaming(cause: str, name: str) -> AbstractContextManager[None]:
+    return reworded(f"{cause}: question {name!r:.60}: ", kind=ValueError)
 
 
 def _as_json(value: Any) -> Any:

@@ -20,8 +20,8 @@ from prefixscore._labels.ranking import (
 )
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.cells import as_python, as_text
-from prefixscore._table.rows import parse_list, read_rows
+from prefixscore._table.cells import as_text
+from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.template import Template
@@ -222,10 +222,4 @@ class RerankTask(GoldTask[Query]):
 
 
 def _documents(cell: Any) -> list[str]:
-    is_written_out = isinstance(cell, str) and cell.strip()
-    documents = parse_list(cell, "documents") if is_written_out else as_python(cell)
-    if not documents:
-        raise RowError("no documents")
-    if not isinstance(documents, list | tuple):
-        raise RowError(f"bad documents: expected a list, not {type(documents).__name__}")
-    return [as_text(document, "document") for document in documents]
+    return [as_text(document, "document") for document in list_in(cell, "documents")]

@@ -1,6 +1,6 @@
 """Scores as Python objects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -46,9 +46,6 @@ class Scores(Sequence[CandidateScore]):
     def __getitem__(self, index: slice) -> list[CandidateScore]: ...
     def __getitem__(self, index: int | slice) -> CandidateScore | list[CandidateScore]:
         return self.candidates[index]
-
-    def __iter__(self) -> Iterator[CandidateScore]:
-        return iter(self.candidates)
 
     def __len__(self) -> int:
         return len(self.candidates)

@@ -18,9 +18,9 @@ from prefixscore._labels.metrics import accuracy_metrics, judge_pick
 from prefixscore._labels.summary import pick_lines
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.cells import as_python, is_absent
+from prefixscore._table.cells import as_list, as_python, is_absent
 from prefixscore._table.chat_task import TOOLS
-from prefixscore._table.rows import parse_list, read_rows
+from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
 from prefixscore._text import rule
@@ -218,11 +218,8 @@ class ScoreTask(GoldTask[ScoreRequest]):
         if self.candidate:
             return [_option(template, row) for template in self._candidate_templates]
         if self.candidates is not None:
-            return _as_list(self.candidates)
-        cell = row[self.candidates_column]
-        if isinstance(cell, str):
-            cell = parse_list(cell) if cell.strip() else None
-        return _as_list(cell)
+            return _with_blanks(as_list(self.candidates, "candidates"))
+        return _with_blanks(list_in(row[self.candidates_column], "candidates"))
 
     def _affixed(self, texts: tuple[str, ...], end: str = "") -> tuple[str, ...]:
         before, after = self.candidate_prefix, self.candidate_suffix + end
@@ -244,12 +241,7 @@ def _option(template: Template, row: Row) -> str:
     return "" if is_blank else template.render(row)
 
 
-def _as_list(candidates: Any) -> list[Any]:
-    candidates = as_python(candidates)
-    if candidates is not None and not isinstance(candidates, list | tuple):
-        raise RowError(f"bad candidates: expected a list, not {type(candidates).__name__}")
-    if not candidates:
-        raise RowError("no candidates")
+def _with_blanks(candidates: Sequence[Any]) -> list[Any]:
     if set(map(type, candidates)) == {str}:
         return list(candidates)
     return [own if isinstance(own, str) or not is_absent(own) else "" for own in candidates]

@@ -42,12 +42,16 @@ def or_raise(outcome: _Result | RowError) -> _Result:
 
 
 @contextmanager
-def reworded(before: str = "", after: str = "", kind: type[Exception] = RowError) -> Iterator[None]:
-    """Fail the row on an error of this kind, and say which of its parts is at fault."""
+def reworded(
+    before: str, *caught: type[Exception], after: str = "", to: type[Exception] = UsageError
+) -> Iterator[None]:
+    """Raise an error of ours that quotes the one caught. A `UsageError` says enough as it is."""
     try:
         yield
-    except kind as error:
-        raise RowError(f"{before}{error}{after}") from None
+    except UsageError:
+        raise
+    except caught as error:
+        raise to(f"{before}{first_line(error)}{after}") from error
 
 
 def not_finite(what: str = "score") -> RowError:

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,21 +19,13 @@ from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import Model, ModelOptions
+from prefixscore._option_files import read_option_files
 from prefixscore._options import taken
 from prefixscore._preview import preview
 from prefixscore._table.task import Task
-from prefixscore.tasks._audio.settings_file import read_settings
-from prefixscore.tasks._decide.questions_file import read_questions
-from prefixscore.tasks._score.candidates_file import read_candidates
 from prefixscore.tasks._score.task import ScoreTask
 
 HOW_TO_RESUME = "Finished parts are kept: run the command again, without --overwrite, to resume."
-_FROM_FILES: dict[str, Callable[[str, str | None], Any]] = {
-    "candidates": read_candidates,
-    "questions": read_questions,
-    "settings": read_settings,
-    "template": read_text,
-}
 _TURN = threading.RLock()
 """Ray's connection and settings, and the dtype in which a model loads, belong to the process."""
 
@@ -76,17 +68,6 @@ def run(
         raise TypeError(f"run() got an unexpected keyword argument {min(flags)!r}")
     with _TURN:
         return run_with_options(os.fspath(input), os.fspath(output), options, task, job)
-
-
-def read_option_files(
-    owner: object, given: dict[str, Any], encoding: str | None, spelt: Callable[[str], str] = str
-) -> None:
-    """In place of `template_file` and its like, put the options that those files hold."""
-    for name, read in _FROM_FILES.items():
-        if hasattr(owner, name) and (path := given.pop(f"{name}_file", None)) is not None:
-            if given.get(name) is not None:
-                raise UsageError(f"give either {spelt(name)} or {spelt(f'{name}_file')}, not both")
-            given[name] = read(path, encoding)
 
 
 def run_with_options(

@@ -20,9 +20,9 @@ from hypothesis import strategies as st
 from prefixscore import RowError, UsageError
 from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._inputs.scan import RowReader, scan_inputs
+from prefixscore._option_files import read_candidates
 from prefixscore._table.rows import READ_ERROR, parse_list, read_rows
 from prefixscore.tasks import ScoreTask
-from prefixscore.tasks._score.candidates_file import read_candidates
 
 ROWS = [
     {"prompt": " café, “ok”;\r\nnext ", "candidates": [" NA", "it's "]},

@@ -1,1 +1,1 @@
-"""The command line. Each module in `commands` adds its own commands."""
+"""The command line."""

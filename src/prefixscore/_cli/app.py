@@ -1,10 +1,8 @@
 """The entry point, and the one place where errors become messages and exit statuses."""
 
 import gc
-import importlib
 import io
 import logging
-import pkgutil
 import signal
 import sys
 from collections import deque
@@ -14,7 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from prefixscore._cli import commands
+from prefixscore._cli.commands import fit, lm_eval, report, serve, tasks, verify
+from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import quiet_libraries
 
@@ -32,8 +31,11 @@ def command_line() -> Any:
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    tasks.register(app)
+    for command in (fit.fit, report.report, serve.serve, verify.verify):
+        app.command()(with_flags(command))
+    passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(context_settings=passed_on, add_help_option=False)(lm_eval.lm_eval)
     return typer.main.get_command(app)
 
 

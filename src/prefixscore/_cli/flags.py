@@ -9,13 +9,13 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 
-from prefixscore._errors import RowError, UsageError
+from prefixscore._errors import UsageError
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._labels.gold import parse_labels
+from prefixscore._option_files import read_option_files
 from prefixscore._options import flag
-from prefixscore._run import read_option_files
 from prefixscore._text.escapes import read_typed
-from prefixscore._text.nested import parse_nested
+from prefixscore._text.nested import parsed_if_possible
 
 
 def _chat_options(pairs: list[str]) -> dict[str, Any]:
@@ -26,10 +26,7 @@ def _chat_options(pairs: list[str]) -> dict[str, Any]:
             raise UsageError(
                 f"--chat-option takes KEY=JSON, such as enable_thinking=true, not {pair}"
             )
-        try:
-            options[key] = parse_nested(text, "")
-        except RowError:
-            options[key] = text  # a word whose quotes the shell took
+        options[key] = parsed_if_possible(text)  # or a word whose quotes the shell took
     return options
 
 

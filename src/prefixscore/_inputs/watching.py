@@ -2,13 +2,13 @@
 
 import csv
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from lzma import LZMAError
 from tarfile import TarError
 
 import pyarrow as pa
 
-from prefixscore._errors import UsageError, first_line
+from prefixscore._errors import UsageError, reworded
 from prefixscore._inputs.locations import SHARE_ADVICE, Location
 
 _UNREADABLE = OSError, EOFError, ValueError, RecursionError, csv.Error, LZMAError, TarError
@@ -16,14 +16,8 @@ _UNREADABLE = OSError, EOFError, ValueError, RecursionError, csv.Error, LZMAErro
 Stamp = tuple[int, ...]
 
 
-@contextmanager
-def reading(location: Location) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except (*_UNREADABLE, pa.ArrowException) as error:
-        raise UsageError(f"cannot read {location}: {first_line(error)}") from error
+def reading(location: Location) -> AbstractContextManager[None]:
+    return reworded(f"cannot read {location}: ", *_UNREADABLE, pa.ArrowException)
 
 
 @contextmanager

@@ -3,12 +3,11 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Literal, get_args
 
-from prefixscore._errors import RowError, UsageError
-from prefixscore._text.nested import parse_nested
+from prefixscore._errors import UsageError
+from prefixscore._text.nested import parsed_if_possible
 
 GoldFormat = Literal["auto", "text", "index", "one-based", "letter", "flags"]
 FORMATS: tuple[str, ...] = get_args(GoldFormat)[1:]
@@ -84,9 +83,8 @@ def _number(text: str) -> float | None:
 
 
 def _flagged(text: str, count: int) -> list[int]:
-    with suppress(RowError):
-        flags = parse_nested(text, "")
-        is_list = isinstance(flags, list | tuple) and len(flags) == count
-        if is_list and all(flag in (0, 1) for flag in flags):
-            return [index for index, flag in enumerate(flags) if flag]
+    flags = parsed_if_possible(text)
+    fits = isinstance(flags, list | tuple) and len(flags) == count
+    if fits and all(flag in (0, 1) for flag in flags):
+        return [index for index, flag in enumerate(flags) if flag]
     return []

@@ -5,10 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from prefixscore._errors import RowError
 from prefixscore._labels.gold import readings
 from prefixscore._labels.gold_task import Verdict
-from prefixscore._text.nested import parse_nested
+from prefixscore._text.nested import parsed_if_possible
 
 _DEPTH, _HIGHEST_GRADE = 10, 2.0**53
 
@@ -74,9 +73,7 @@ def _rr(relevant: np.ndarray, ranks: np.ndarray) -> float:
 
 def _listed_grades(gold: object) -> np.ndarray | None:
     """None if the gold is no list of numbers."""
-    with suppress(RowError, ValueError, TypeError, OverflowError):
-        if isinstance(gold, str) and gold.lstrip().startswith(("[", "(")):
-            gold = parse_nested(gold, "")
-        if isinstance(gold, list | tuple):
+    with suppress(ValueError, TypeError, OverflowError):
+        if isinstance(gold := parsed_if_possible(gold), list | tuple):
             return np.array(gold, float)
     return None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from prefixscore._engine.drift import Drift
 from prefixscore._engine.trie.fans import Stats
 from prefixscore._engine.trie.ragged import Tokens
-from prefixscore._errors import UsageError, first_line
+from prefixscore._errors import UsageError, reworded
 from prefixscore._model.checkpoint import Checkpoint
 from prefixscore._model.kinds import AGENTJEV_BACKBONE, VALUE_HEAD, Kind
 from prefixscore._model.options import DType, ModelOptions, default_dtype
@@ -50,10 +50,10 @@ class Loader:
         name = self.options.device
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
-        try:
+        with reworded(
+            f"cannot use the device {name!r}: ", RuntimeError, AssertionError, ImportError
+        ):
             return torch.empty(0, device=name).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise UsageError(f"cannot use the device {name!r}: {first_line(error)}") from error
 
     @property
     def dtype(self) -> "torch.dtype":

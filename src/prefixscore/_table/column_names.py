@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from prefixscore._errors import RowError
-from prefixscore._text.nested import parse_nested
+from prefixscore._text.nested import parsed_if_possible
 
 Step = str | int
 
@@ -40,9 +38,7 @@ def loose(name: str) -> str:
 def follow(value: Any, steps: Sequence[Step]) -> Any:
     """None where the path leads nowhere. A CSV cell may hold the nested value as text."""
     for step in steps:
-        if isinstance(value, str):
-            with suppress(RowError):
-                value = parse_nested(value, "")
+        value = parsed_if_possible(value)
         if isinstance(value, Mapping):
             value = value.get(str(step))
         elif isinstance(value, list) and isinstance(step, int):

@@ -18,7 +18,7 @@ from os.path import commonprefix
 from string import ascii_letters
 from typing import Any
 
-from prefixscore._errors import RowError, first_line
+from prefixscore._errors import RowError, reworded
 from prefixscore._text.messages import Message, parse_messages, text_of
 from prefixscore._text.nested import parse_nested
 from prefixscore._text.tool_calls import Call, with_arguments_as, with_fields
@@ -174,7 +174,8 @@ class Chat:
         return self._apply(list(map(shaped, messages)), tools, **options)
 
     def _apply(self, messages: Sequence[Message], tools: object, **options: Any) -> str:
-        try:
+        # A template may raise anything.
+        with reworded("chat template failed: ", Exception, to=RowError):
             template = self.hf.get_chat_template(self.template, tools)
             if self.now and "strftime_now" in template:
                 template, options["stopped_clock"] = _STOPPED_CLOCK + template, self._directives
@@ -186,8 +187,6 @@ class Chat:
                 **options,
                 **self.options,
             )
-        except Exception as error:  # a template may raise anything
-            raise RowError(f"chat template failed: {first_line(error)}") from error
 
 
 def _calls(message: Message) -> list[Call]:

@@ -42,6 +42,13 @@ def parse_nested(text: str, cause: str, *, number: _Number = None) -> Any:
     raise RowError(f"{cause}: {text[:40]!r}... is not valid JSON")
 
 
+def parsed_if_possible(cell: Any) -> Any:
+    """The value that a cell of text spells; any other cell as it is."""
+    with suppress(RowError):
+        return parse_nested(cell, "") if isinstance(cell, str) else cell
+    return cell
+
+
 class _Printed:
     def __init__(self, text: str, number: _Number) -> None:
         self.tokens = deque(_TOKEN.finditer(text))

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from types import GenericAlias
@@ -138,11 +138,7 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
     is_half = stored.dtype in ("float16", "bfloat16")
     if asked.dtype not in ("auto", stored.dtype, *["half"] * is_half):
         yield _changed("--dtype", stored.dtype, asked.dtype)
-    for name in sorted(stored.settings.keys() | asked.settings.keys()):
-        before, now = stored.settings.get(name), asked.settings.get(name)
-        if before != now:
-            yield _changed(flag(_FROM_FILES.get(name, name)), before, now)
-
+    yield from _changes(stored.settings, asked.settings, lambda n: flag(_FROM_FILES.get(n, n)))
     before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
     for path in sorted(before.keys() | now.keys()):
         if path not in before or path not in now:
@@ -154,15 +150,19 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
                 if stored_value != now[path][key]:
                     yield _changed(f"the {key} of {path}", stored_value, now[path][key])
     if all(file.items() <= now.get(path, {}).items() for path, file in before.items()):
-        for name in sorted(stored.columns.keys() | asked.columns.keys()):
-            if stored.columns.get(name) != asked.columns.get(name):
-                yield _changed(
-                    f"the column {name}", stored.columns.get(name), asked.columns.get(name)
-                )
+        yield from _changes(stored.columns, asked.columns, "the column {}".format)
+
+
+def _changes(before: dict, now: dict, called: Callable[[str], str]) -> Iterator[str]:
+    for name in sorted(before.keys() | now.keys()):
+        if before.get(name) != now.get(name):
+            yield _changed(called(name), before.get(name), now.get(name))
 
 
 def _expanded(setting: Any) -> Any:
-    return list(map(_expanded, setting)) if isinstance(setting, list) else expand_escapes(setting)
+    if isinstance(setting, list):
+        return list(map(_expanded, setting))
+    return expand_escapes(setting) if isinstance(setting, str) else setting
 
 
 def _has_its_types(manifest: Manifest) -> bool:

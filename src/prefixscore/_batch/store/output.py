@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefixscore._batch.store.manifest import Manifest
-from prefixscore._errors import RunError, UsageError, first_line
+from prefixscore._errors import RunError, UsageError, first_line, reworded
 from prefixscore._inputs.checksums import is_sealed_parquet, sealed_parquet
 from prefixscore._inputs.locations import SHARE_ADVICE, Location
 
@@ -53,19 +53,15 @@ class OutputFolder:
             os.close(folder)
 
     def names(self) -> set[str]:
-        try:
+        with reworded(f"cannot list {self.location}: ", OSError):
             return {info.base_name for info in self.location.children()}
-        except OSError as error:
-            raise UsageError(f"cannot list {self.location}: {first_line(error)}") from error
 
     def read_manifest(self) -> Manifest | None:
         if self.location.info().is_file or MANIFEST not in self.names():
             return None
         file = self.location / MANIFEST
-        try:
+        with reworded(f"cannot read {file}: ", OSError):
             return Manifest.from_json(self._read(MANIFEST), str(file))
-        except OSError as error:
-            raise UsageError(f"cannot read {file}: {first_line(error)}") from error
 
     def settle_dtype(self, chosen: str | None = None) -> Manifest:
         """The running job's manifest, in which the first dtype to be chosen replaces "half"."""

@@ -1,1 +1,1 @@
-"""One module a command, each with a `register(app)`."""
+"""The commands, which `app.py` lists."""

@@ -11,7 +11,6 @@ from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.batch import Input, run_batch
-from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
@@ -23,10 +22,6 @@ from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS, read_head
 
 _VECTORS = "vectors"
 _BACKBONE = ("model", "revision", "adapter", "adapter_revision", "dtype")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(with_flags(fit))
 
 
 def fit(

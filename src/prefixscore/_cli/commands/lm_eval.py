@@ -8,11 +8,6 @@ import typer
 from prefixscore._errors import UsageError
 
 
-def register(app: typer.Typer) -> None:
-    settings = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command("lm-eval", context_settings=settings, add_help_option=False)(lm_eval)
-
-
 def lm_eval(context: typer.Context) -> None:
     """Run lm-eval's own command line, with `--model prefixscore` available."""
     if importlib.util.find_spec("lm_eval") is None:

@@ -6,17 +6,12 @@ import typer
 
 from prefixscore._batch.store.output import MANIFEST, SUCCESS, SUMMARY, OutputFolder
 from prefixscore._batch.store.summary import as_json
-from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._report import report as reports
 from prefixscore._report.figures import ReportOptions
 from prefixscore._report.show.page import as_page
 from prefixscore._report.show.text import as_text
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(with_flags(report))
 
 
 def report(

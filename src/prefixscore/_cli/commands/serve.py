@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 from prefixscore._batch.store.summary import aligned
-from prefixscore._cli.flags import with_flags
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import UsageError
 from prefixscore._http.options import API_KEY_VARIABLE, Endpoint, RequestLimits, ServeOptions
@@ -25,10 +24,6 @@ _SCORE_EXAMPLE: dict[str, Any] = {
     "candidates": [" Rome", " Paris"],
 }
 _STATE_EXAMPLE = "The parcel is nine days late."
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(with_flags(serve))
 
 
 def serve(

@@ -10,7 +10,6 @@ import pyarrow as pa
 import typer
 
 from prefixscore._batch.store.summary import aligned, method_lines
-from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
@@ -27,10 +26,6 @@ _MESSAGES = [
     "I cannot sign in.",
     "Le colis est cassé.",
 ]
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(with_flags(verify))
 
 
 def verify(

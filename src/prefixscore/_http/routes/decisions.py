@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 from pydantic import SkipValidation
 
 from prefixscore._engine.trie.fans import Stats
-from prefixscore._errors import or_raise, reworded
+from prefixscore._errors import RowError, or_raise, reworded
 from prefixscore._http import sizes
 from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
@@ -55,7 +55,7 @@ async def decide(
     def prepare(scorer: ServedScorer) -> list[Job]:
         states, characters = {}, 0
         for place, (given_state, given_questions) in asked.items():
-            with reworded(place):
+            with reworded(place, RowError, to=RowError):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
             for question in questions:
                 options, described = len(question.keys), sum(map(len, question.descriptions))
@@ -65,7 +65,7 @@ async def decide(
             states[place] = state
         for place in sorted(states, key=lambda key: -len(states[key])):  # the likeliest to fail
             row = {"state": states[place], "questions": asked[place][1]}
-            with reworded(place):
+            with reworded(place, RowError, to=RowError):
                 request = or_raise(*scorer.prepare(served.decider, [row]))
             jobs[place] = Job(served.decider, request, request.fans)
         return [jobs[place] for place in asked]

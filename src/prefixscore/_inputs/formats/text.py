@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import filterfalse, islice
-from typing import Any, TextIO, TypeVar
+from typing import TextIO, TypeVar
 
-from prefixscore._errors import UsageError, first_line
+from prefixscore._errors import UsageError, reworded
 from prefixscore._inputs.formats.shard import BATCH_ROWS
 from prefixscore._inputs.locations import Location, parse_location
 
@@ -90,23 +90,13 @@ def batched(items: Iterable[_Item], start: int) -> Iterator[list[_Item]]:
 def read_text(path: str, encoding: str | None) -> str:
     """The whole of a small file that an option names."""
     location = parse_location(path)
-    try:
+    with reworded(f"cannot read {location}: ", OSError, UnicodeError):
         encoding, note = encoding_of(location, encoding)
         with open_text(location, encoding) as file:
             text = file.read()
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read {location}: {first_line(error)}") from error
     if is_damaged(text):
         name = encoding.removesuffix("-sig")
         raise UsageError(f"cannot read {location}: it has bytes that are not {name} text")
     if note:
         _log.warning("%s", note.format(location))
     return text
-
-
-def read_json(path: str, encoding: str | None) -> Any:
-    text = read_text(path, encoding)
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {first_line(error)}") from None

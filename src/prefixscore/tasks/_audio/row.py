@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from prefixscore._errors import RowError
 from prefixscore._table.cells import as_text, is_absent
-from prefixscore._text.nested import parse_nested
+from prefixscore._text.nested import parsed_if_possible
 from prefixscore.tasks._audio.settings import AudioSettings
 
 OPTIONAL_FIELDS = ("language_id", "instruct", "text_pinyin", "clean_start_token_idx")
@@ -36,7 +35,7 @@ class AudioRow:
 
 def parse_row(row: Mapping[str, Any], settings: AudioSettings) -> AudioRow:
     tokens = _tokens(row.get("audio_tokens"), settings)
-    label = _parsed(row.get("label"))
+    label = parsed_if_possible(row.get("label"))
     present = {
         name: source[name]
         for source in (label if isinstance(label, Mapping) else {}, row)
@@ -62,7 +61,7 @@ def parse_row(row: Mapping[str, Any], settings: AudioSettings) -> AudioRow:
 def _tokens(cell: Any, settings: AudioSettings) -> NDArray[np.int64]:
     if is_absent(cell):
         raise RowError("null audio_tokens")
-    codebooks = _parsed(cell)
+    codebooks = parsed_if_possible(cell)
     if not (_is_list(codebooks) and all(map(_is_list, codebooks))):
         raise RowError(f"bad audio_tokens: expected a list for each codebook, not {cell!r:.60}")
     if len(codebooks) != settings.num_audio_codebook:
@@ -100,20 +99,13 @@ def _whole_numbers(codebooks: Any) -> NDArray[Any]:
 
 def _start_index(cell: Any, frames: int) -> int:
     # CSV gives text, and pandas makes floats of a column of integers that has nulls.
-    index = cell.item() if getattr(cell, "ndim", None) == 0 else _parsed(cell)
+    index = cell.item() if getattr(cell, "ndim", None) == 0 else parsed_if_possible(cell)
     if type(index) not in (int, float) or not 0 <= index <= frames or index % 1:
         raise RowError(
             f"bad clean_start_token_idx: expected 0 to {frames}, the number of frames, "
             f"not {cell!r:.60}"
         )
     return int(index)
-
-
-def _parsed(cell: Any) -> Any:
-    """The value that a cell of text spells; any other cell as it is."""
-    with suppress(RowError):
-        return parse_nested(cell, "") if isinstance(cell, str) else cell
-    return cell
 
 
 def _is_list(value: object) -> bool:

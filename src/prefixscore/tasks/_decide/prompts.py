@@ -7,7 +7,7 @@ import numpy as np
 
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import Ragged
-from prefixscore._errors import each, or_raise, reworded
+from prefixscore._errors import RowError, each, or_raise, reworded
 from prefixscore._model import Model
 from prefixscore._text import rule
 from prefixscore._text.chat import Slot
@@ -76,4 +76,4 @@ def _prompt_and_replies(
 
 
 def _naming(question: Question) -> AbstractContextManager[None]:
-    return reworded(after=f" (question {question.id!r:.60})")
+    return reworded("", RowError, after=f" (question {question.id!r:.60})", to=RowError)

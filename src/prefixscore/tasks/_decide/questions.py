@@ -91,7 +91,7 @@ def _checked_shares(given: list[tuple[Any, Any]]) -> list[float]:
 
 
 def parse_state(state: object) -> str:
-    with reworded("bad state: ", kind=ValueError):
+    with reworded("bad state: ", ValueError, to=RowError):
         return _render(state, "the state")
 
 
@@ -190,7 +190,7 @@ def _encodable(text: str, what: str) -> str:
 
 
 def _blaming(cause: str, name: str) -> AbstractContextManager[None]:
-    return reworded(f"{cause}: question {name!r:.60}: ", kind=ValueError)
+    return reworded(f"{cause}: question {name!r:.60}: ", ValueError, to=RowError)
 
 
 def _as_json(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prefixscore._engine.trie.ragged import NO_TOKENS, Tokens, common_prefix
-from prefixscore._errors import RowError, UsageError, first_line
+from prefixscore._errors import RowError, UsageError, reworded
 from prefixscore._model import Model
 from prefixscore._text.tokenizer import Tokenizer, check_unicode
 
@@ -50,10 +50,9 @@ class CrossEncoder:
             return whole, False
         if not self.message_format:
             strategy = _setting(self.processing, "truncation", "longest_first")
-            try:
+            # The library has no type of its own for this.
+            with reworded("too long: ", Exception, to=RowError):
                 cut = self.cutter([pair], truncation=strategy, max_length=length)["input_ids"][0]
-            except Exception as error:  # the library has no type of its own for this
-                raise RowError(f"too long: {first_line(error)}") from error
             return np.array(cut, np.int32), True
         kept = whole[-length:] if tokenizer.hf.truncation_side == "left" else whole[:length]
         ending = self._ending(tokenizer)[-length:]
@@ -74,10 +73,9 @@ class CrossEncoder:
             for role, text in (texts | {"query": query, "document": document}).items()
         ]
         options = self.processing.get("chat_template", {})
-        try:
+        # A template may raise anything.
+        with reworded("chat template failed: ", Exception, to=RowError):
             text = tokenizer.hf.apply_chat_template(messages, tokenize=False, **options)
-        except Exception as error:  # a template may raise anything
-            raise RowError(f"chat template failed: {first_line(error)}") from error
         return tokenizer.encode([text])[0]
 
 

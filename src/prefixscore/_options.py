@@ -10,20 +10,22 @@ def option(default: Any = MISSING, *, help: str, minimum: float | None = None) -
     return field(default=default, metadata={"help": help, "minimum": minimum})
 
 
-def check_options(options: Any) -> None:
-    """Hold each field to its minimum, or to the choices that its `Literal` type lists."""
-    hints = get_type_hints(type(options))
-    for declared in fields(options):
-        value, hint = getattr(options, declared.name), hints[declared.name]
-        if value is None and declared.default is None:
-            continue
-        minimum = declared.metadata.get("minimum")
-        if minimum is not None and value < minimum:
-            raise UsageError(f"{flag(declared.name)} must be at least {minimum}, not {value}")
-        for kind in (hint, *get_args(hint)):
-            if get_origin(kind) is Literal and value not in get_args(kind):
-                choices = ", ".join(get_args(kind))
-                raise UsageError(f"{flag(declared.name)} must be one of {choices}, not {value!r}")
+class Options:
+    """Holds each field to its minimum, or to the choices that its `Literal` type lists."""
+
+    def __post_init__(self: Any) -> None:
+        hints = get_type_hints(type(self))
+        for declared in fields(self):
+            value, hint = getattr(self, declared.name), hints[declared.name]
+            if value is None and declared.default is None:
+                continue
+            name, minimum = flag(declared.name), declared.metadata.get("minimum")
+            if minimum is not None and value < minimum:
+                raise UsageError(f"{name} must be at least {minimum}, not {value}")
+            for kind in (hint, *get_args(hint)):
+                if get_origin(kind) is Literal and value not in get_args(kind):
+                    choices = ", ".join(get_args(kind))
+                    raise UsageError(f"{name} must be one of {choices}, not {value!r}")
 
 
 def taken(kind: Any, given: dict[str, Any]) -> dict[str, Any]:

@@ -237,7 +237,7 @@ def test_fit_refuses_ambiguous_gold_before_it_encodes(cli, tiny_model, tmp_path,
 def test_levels_are_labelled_by_the_format_that_fits(levels, shift):
     question = {"type": "score", "question": "How good?", "levels": levels}
     rows = [{"questions": [question | {"gold": n + shift}]} for n in range(5)]
-    task = settle_gold([pa.Table.from_pylist(rows)], EncodeTask()).task
+    task, _ = settle_gold([pa.Table.from_pylist(rows)], EncodeTask())
     golds = [task.gold_of(*task.labelled_questions(row)) for row in rows]
     assert [gold.index(1) for gold in golds] == list(range(5))
 

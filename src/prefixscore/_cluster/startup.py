@@ -109,7 +109,7 @@ def _stderr_discarded() -> Iterator[None]:
 
 def _processes_of(node: Any) -> Iterator[Any]:
     """Those that Ray started, and theirs. The program that called us may have others."""
-    import psutil  # comes with Ray
+    import psutil
 
     for _, started in node.live_processes():
         with contextlib.suppress(psutil.NoSuchProcess):

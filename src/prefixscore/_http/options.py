@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from prefixscore._errors import UsageError
 from prefixscore._model import ModelOptions
 from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share
-from prefixscore._options import check_options, option
+from prefixscore._options import Options, option
 
 API_KEY_VARIABLE = "PREFIXSCORE_API_KEY"
 
 
 @dataclass(frozen=True)
-class RequestLimits:
+class RequestLimits(Options):
     max_body_mb: float = option(8, minimum=0.001, help="The largest request body, in MiB.")
     max_candidates: int = option(16384, minimum=1, help="Candidates or options in one request.")
     max_path_chars: int = option(
@@ -27,16 +27,13 @@ class RequestLimits:
     max_json_depth: int = option(64, minimum=1, help="Levels of nesting in a request body.")
     max_queue: int = option(256, minimum=1, help="Unanswered requests that a replica takes on.")
 
-    def __post_init__(self) -> None:
-        check_options(self)
-
     @property
     def body_bytes(self) -> int:
         return int(self.max_body_mb * 2**20)
 
 
 @dataclass(frozen=True)
-class ServeOptions:
+class ServeOptions(Options):
     head: str | None = option(None, help="A head from `prefixscore fit`, for the first model.")
     list_options: bool = option(False, help="Show the options in a zero-shot decision's prompt.")
     no_key: bool = option(False, help="Allow an address other than loopback with no API key.")
@@ -46,7 +43,7 @@ class ServeOptions:
     gpus_per_actor: float | None = option(None, minimum=0, help=GPUS_PER_ACTOR_HELP)
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         check_gpu_share(self.gpus_per_actor)
 
 

@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 
-from prefixscore._options import check_options, option
+from prefixscore._options import Options, option
 
 
 @dataclass(frozen=True)
-class InputOptions:
+class InputOptions(Options):
     """How an INPUT is read."""
 
     encoding: str | None = option(
@@ -14,6 +14,3 @@ class InputOptions:
     split: str | None = option(None, help="The split to read, or all, if the input has several.")
     no_header: bool = option(False, help="CSV has no header; its columns are column_1, and so on.")
     limit: int | None = option(None, minimum=1, help="Read only the first N rows.")
-
-    def __post_init__(self) -> None:
-        check_options(self)

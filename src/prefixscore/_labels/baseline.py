@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefixscore._engine.trie.fans import Fan, branch_counts
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._model import Model
 
 _MOST_BYTES = 16 << 20
@@ -32,9 +32,5 @@ class _Known:
             if sum(len(part) for key in self._totals for part in key) > _MOST_BYTES:
                 self._totals.clear()
             new = {key: fan for key, fan in zip(keys, fans, strict=True) if key not in self._totals}
-            if asked := list(new.values()):
-                found = np.split(
-                    model.engine.score(asked).totals(), np.cumsum(branch_counts(asked))
-                )
-                self._totals.update(zip(new, found, strict=False))
+            self._totals.update(zip(new, model.totals(list(new.values())), strict=True))
             return [self._totals[key] for key in keys]

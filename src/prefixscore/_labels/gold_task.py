@@ -90,8 +90,9 @@ class GoldTask(ChatTask[Prepared]):
                 raise UsageError("give either --gold-labels or --gold-format, not both")
 
     def identity(self) -> dict[str, Any]:
-        unused = (*GOLD_OPTIONS, "_formats")  # they change only the summary
-        return {name: value for name, value in super().identity().items() if name not in unused}
+        """Gold changes only the summary, and private fields follow from the input."""
+        given = super().identity().items()
+        return {name: own for name, own in given if name not in GOLD_OPTIONS and name[0] != "_"}
 
     def verdict(self, totals: Counter[str]) -> Verdict:
         groups = _by_group(totals)

@@ -91,10 +91,12 @@ class Model:
 
     def log_probs(self, rows: Sequence[rule.EncodedRow]) -> list[NDArray[np.float64] | RowError]:
         """Each row's candidates' totals, from its earliest start. One with no tokens has -inf."""
-        fans = [row.fan for row in rows]
-        totals = self.engine.score(fans).totals() if rows else np.empty(0)
-        each_row = np.split(totals, np.cumsum(branch_counts(fans)))[:-1]
-        return list(each(_by_candidate, rows, each_row))
+        return list(each(_by_candidate, rows, self.totals([row.fan for row in rows])))
+
+    def totals(self, fans: Sequence[Fan]) -> list[np.ndarray]:
+        """For each fan, the log-probabilities of its branches."""
+        totals = self.engine.score(fans).totals() if fans else np.empty(0)
+        return np.split(totals, np.cumsum(branch_counts(fans)))[:-1]
 
     def chat(self, template: str | None, system: str | None, options: Mapping[str, Any]) -> Chat:
         chat = Chat(self.tokenizer.hf, template, system, dict(options), self.job_began)

@@ -3,7 +3,7 @@ from typing import Literal
 
 from prefixscore._engine.trie.fans import Compile
 from prefixscore._errors import UsageError
-from prefixscore._options import check_options, option
+from prefixscore._options import Options, option
 
 DType = Literal["auto", "float32", "half", "bfloat16", "float16"]
 Sharing = Literal["auto", "off"]
@@ -15,7 +15,7 @@ GPUS_PER_ACTOR_HELP = (
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class ModelOptions(Options):
     """Which model to run, and how."""
 
     model: str = option(help="A Hugging Face Hub name, or a folder.")
@@ -45,7 +45,7 @@ class ModelOptions:
     )
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         if self.adapter_revision and not self.adapter:
             raise UsageError("--adapter-revision needs --adapter")
 

@@ -18,7 +18,7 @@ from prefixscore._labels.gold import GoldFormat
 from prefixscore._labels.gold_task import GOLD_OPTIONS
 from prefixscore._labels.metrics import Calibration
 from prefixscore._labels.threshold import Thresholds
-from prefixscore._options import check_options, option
+from prefixscore._options import Options, option
 from prefixscore._report.finished import FinishedJob
 from prefixscore._report.observations import cell_text, described, observe, value_name
 from prefixscore._report.scratch import scratch_file
@@ -33,7 +33,7 @@ Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class ReportOptions:
+class ReportOptions(Options):
     gold_column: str | None = option(None, help="The right answers. Default: the job's own.")
     gold_format: GoldFormat | None = option(None, help="How they are written. Default: the job's.")
     gold_labels: Sequence[str] | None = option(
@@ -47,7 +47,7 @@ class ReportOptions:
     rows: int = option(10, minimum=0, help="How many rows or labels each list shows.")
 
     def __post_init__(self) -> None:
-        check_options(self)
+        super().__post_init__()
         if not 0 < self.target_accuracy <= 1:
             raise UsageError(f"--target-accuracy is from 0 to 1, not {self.target_accuracy:g}")
 

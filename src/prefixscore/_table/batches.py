@@ -27,7 +27,8 @@ def with_results(batch: Any, task: Task[Any], run: Run) -> Any:
     if isinstance(batch, pa.Table):
         return run(batch)
     if isinstance(batch, pa.RecordBatch):
-        return _one_batch(run(pa.Table.from_batches([batch])))
+        table = run(pa.Table.from_batches([batch]))
+        return pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)
     if (pandas := sys.modules.get("pandas")) and isinstance(batch, pandas.DataFrame):
         return _frame_with_results(pandas, batch, task, run)
     if isinstance(batch, Mapping):
@@ -123,7 +124,3 @@ def _without_json_type(value: object) -> object:
         return {BYTES: ""}
     pandas = sys.modules.get("pandas")
     return None if pandas and (value is pandas.NA or value is pandas.NaT) else str(value)
-
-
-def _one_batch(table: pa.Table) -> pa.RecordBatch:
-    return pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._errors import RowError
 from prefixscore._model import Model
-from prefixscore._options import check_options, option
+from prefixscore._options import Options, option
 
 Row = Mapping[str, Any]
 Result = dict[str, Any]
@@ -28,7 +28,7 @@ Prepared = TypeVar("Prepared", bound=Sized)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(ABC, Generic[Prepared]):
+class Task(Options, ABC, Generic[Prepared]):
     """What to do with each row of a table: a frozen dataclass of options, with no state.
 
     A subclass writes the four abstract methods; docs/tasks.md has a whole example. One batch may
@@ -37,12 +37,10 @@ class Task(ABC, Generic[Prepared]):
 
     name: ClassVar[str] = "task"
     """What a job's manifest calls it."""
+    _takes_classifier: ClassVar[bool] = False
 
     column_prefix: str = option("", help="Put this before the name of every added column.")
     max_row_mb: float = option(64, minimum=0, help="A larger row fails, and is not tokenised.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
     @abstractmethod
     def required_columns(self) -> list[tuple[str, ...]]:
@@ -78,11 +76,13 @@ class Task(ABC, Generic[Prepared]):
 
     def check(self, model: Model) -> None:
         """Raise `UsageError` if the model will not do. This comes before any weights load."""
-        model.kind.check_causal()
+        if not (self._takes_classifier and model.kind.is_classifier):
+            model.kind.check_causal()
 
     def load(self, model: Model) -> None:
         """Load what `run` needs, so that a failure shows at the start. It may be called again."""
-        _ = model.engine
+        classifies = self._takes_classifier and model.kind.is_classifier
+        _ = model.classifier if classifies else model.engine
 
     def cost(self, rows: Sequence[Any]) -> int:
         """About how many tokens the model computes for these rows. It sizes a GPU's parts."""

@@ -99,7 +99,9 @@ def test_a_state_that_gives_nan_fails_alone(tmp_path):
     )
     bad, good = decide_requests(model, requests)
     assert str(bad).startswith("non-finite score")
-    assert [answer["id"] for answer in good.answers] == [question["id"] for question in QUESTIONS]
+    assert [answer["id"] for answer in good["answers"]] == [
+        question["id"] for question in QUESTIONS
+    ]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from prefixscore._inputs.scan import scan_inputs
 from prefixscore._labels.metrics import Quality
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
-from prefixscore.tasks._decide.fitting.labelling import Labelling, settle_gold
+from prefixscore.tasks._decide.fitting.labelling import settle_gold
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS, read_head_folder
 
 _VECTORS = "vectors"
@@ -43,10 +43,10 @@ def fit(
     if job.preview:
         return run_batch(source, vectors, model, task, job)
     inputs = scan_inputs(parse_location(source), task, stored.location, options=job)
-    labelling = settle_gold(inputs.tables(), task)
+    settled, gold = settle_gold(inputs.tables(), task)
     run_batch(source, vectors, model, task, job)
     print()
-    description = _fit_head(stored, folder, labelling, refit=job.overwrite)
+    description = _fit_head(stored, folder, settled, gold, refit=job.overwrite)
     print(aligned([*_report_lines(description), ("Head", head_dir)]))
 
 
@@ -67,7 +67,7 @@ def _check_free(folder: OutputFolder, vectors: OutputFolder, *, overwrite: bool)
 
 
 def _fit_head(
-    vectors: OutputFolder, folder: OutputFolder, labelling: Labelling, *, refit: bool
+    vectors: OutputFolder, folder: OutputFolder, task: EncodeTask, gold: str, *, refit: bool
 ) -> dict[str, Any]:
     """Fit a head and save it, unless `folder` has the head of these vectors. Gives `head.json`."""
     from prefixscore.tasks._decide.fitting.fit import fitted_files  # imports torch
@@ -75,11 +75,11 @@ def _fit_head(
     manifest = vectors.read_manifest()
     if manifest is None:
         raise RunError(f"the vectors in {vectors.location} are gone")
-    origin = {"job": manifest.job_id, "gold": labelling.note}
+    origin = {"job": manifest.job_id, "gold": gold}
     with folder.locked():
         if refit or not _holds_head_of(folder, origin):
             backbone = {name: getattr(manifest, name) for name in _BACKBONE}
-            files = fitted_files(_parts(vectors, manifest), labelling.task, backbone, origin)
+            files = fitted_files(_parts(vectors, manifest), task, backbone, origin)
             folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
             for name, content in files.items():
                 folder.write(name, content)

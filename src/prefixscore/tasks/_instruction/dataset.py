@@ -1,7 +1,6 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +9,7 @@ from torch.utils.data import Dataset
 from prefixscore._errors import RowError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
-from prefixscore._inputs.scan import Inputs, scan_inputs
-from prefixscore._model import Model
+from prefixscore._inputs.scan import scan_inputs
 from prefixscore._model.model import tokenizer_only
 from prefixscore._table.run import prepared_rows
 from prefixscore.tasks._instruction.sample import InstructionSample
@@ -34,11 +32,6 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         tokenizer: Any,
         max_length: int = InstructionSamplesTask.max_length,
         *,
-        instruction_column: str = InstructionSamplesTask.instruction_column,
-        response_column: str | None = None,
-        template: str | None = None,
-        chat: bool = False,
-        append_eos: bool = False,
         strict: bool = False,
         encoding: str | None = None,
         split: str | None = None,
@@ -46,11 +39,6 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
     ) -> None:
         task = InstructionSamplesTask(
             max_length=max_length,
-            instruction_column=instruction_column,
-            response_column=response_column,
-            template=template,
-            chat=chat,
-            append_eos=append_eos,
             column_prefix="__prefixscore_",  # nothing is written, so no name may be in the way
             **options,
         )
@@ -61,7 +49,8 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
         self._samples: list[InstructionSample] = []
         self.errors: dict[int, str] = {}
         """Why each bad row was left out, by its number among all the rows, from 0."""
-        for number, sample in enumerate(_samples(inputs, task, model)):
+        samples = (one for table in inputs.tables() for one in prepared_rows(task, model, table))
+        for number, sample in enumerate(samples):
             if isinstance(sample, RowError):
                 self.errors[number] = str(sample)
             else:
@@ -83,10 +72,3 @@ class InstructionDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         return {name: torch.from_numpy(ids) for name, ids in self._samples[index].padded().items()}
-
-
-def _samples(
-    inputs: Inputs, task: InstructionSamplesTask, model: Model
-) -> Iterator[InstructionSample | RowError]:
-    for table in inputs.tables():
-        yield from prepared_rows(task, model, table)

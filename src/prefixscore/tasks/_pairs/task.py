@@ -41,6 +41,7 @@ class PairsTask(ChatTask[Pair]):
     """Adds both replies' scores and tokens, and their `margin`, to rows of a preference."""
 
     name = "pairs"
+    _takes_classifier = True
 
     prompt_column: str | None = option(
         None, help="Default: prompt, instruction or the like, else the replies' common start."
@@ -66,13 +67,9 @@ class PairsTask(ChatTask[Pair]):
         return list(pa.schema(figures | {f"{side}_tokens": pa.int32() for side in SIDES}))
 
     def check(self, model: Model) -> None:
-        if not model.kind.is_classifier:
-            super().check(model)
+        super().check(model)
         if flags := self._chat_flags("chat"):
             self._check_template(model, flags[0])
-
-    def load(self, model: Model) -> None:
-        _ = model.classifier if model.kind.is_classifier else model.engine
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Pair | RowError]:
         sides = self.chosen_column, self.rejected_column

@@ -47,6 +47,7 @@ class RerankTask(GoldTask[Query]):
     """Adds `relevance` and `ranking` to rows of a query and its documents."""
 
     name = "rerank"
+    _takes_classifier = True
 
     query_column: str = option("query", help="The column that holds the query.")
     documents_column: str = option("documents", help="The column that holds the documents.")
@@ -93,16 +94,12 @@ class RerankTask(GoldTask[Query]):
         )
 
     def check(self, model: Model) -> None:
-        if not model.kind.is_classifier:
-            super().check(model)
+        super().check(model)
         encoder = self._cross_encoder(model)
         if self.chat and encoder:
             raise UsageError(f"{model.checkpoint.name} is a reranker, so it takes no --chat")
         if self.chat:
             self._check_template(model)
-
-    def load(self, model: Model) -> None:
-        _ = model.classifier if model.kind.is_classifier else model.engine
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Query | RowError]:
         return each(partial(self._query, model), rows)

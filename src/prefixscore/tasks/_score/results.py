@@ -52,12 +52,10 @@ class Scores(Sequence[CandidateScore]):
 
 
 def scores_of(result: Result) -> Scores:
-    candidates = [_candidate(**score) for score in result["scores"]]
+    candidates = [
+        CandidateScore(**s | {"tokens": _tokens(s.get("tokens"))}) for s in result["scores"]
+    ]
     return Scores(candidates, result["best"], result["warnings"])
-
-
-def _candidate(tokens: list[dict[str, Any]] | None = None, **figures: Any) -> CandidateScore:
-    return CandidateScore(**figures, tokens=_tokens(tokens))
 
 
 def _tokens(listed: list[dict[str, Any]] | None) -> list[TokenScore] | None:

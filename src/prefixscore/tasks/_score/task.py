@@ -124,11 +124,6 @@ class ScoreTask(GoldTask[ScoreRequest]):
         named = [pa.field("best_candidate", pa.string())] * self._names_best
         return [pa.field("scores", scores), pa.field("best", pa.int32()), *named]
 
-    def identity(self) -> dict[str, Any]:
-        settings = super().identity()
-        del settings["_names_best"]
-        return settings
-
     def check(self, model: Model) -> None:
         super().check(model)
         _ = model.tokenizer

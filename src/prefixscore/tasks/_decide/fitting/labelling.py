@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -14,15 +13,8 @@ from prefixscore._table.task import Row
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
 
 
-@dataclass(frozen=True)
-class Labelling:
-    task: EncodeTask
-    """It is settled."""
-    note: str
-    """The formats in words, for the head's report."""
-
-
-def settle_gold(tables: Iterable[pa.Table], task: EncodeTask) -> Labelling:
+def settle_gold(tables: Iterable[pa.Table], task: EncodeTask) -> tuple[EncodeTask, str]:
+    """The settled task, and its formats in words for the head's report."""
     tally: Counter[str] = Counter()
     failure = None
 
@@ -44,4 +36,4 @@ def settle_gold(tables: Iterable[pa.Table], task: EncodeTask) -> Labelling:
         raise UsageError(f"there is nothing to fit on: {cause}")
     left_out = verdict.left_out
     note = f"read {verdict}" + f"; {left_out:,} questions do not fit that" * bool(left_out)
-    return Labelling(task.settled(tally), note)
+    return task.settled(tally), note

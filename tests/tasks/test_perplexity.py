@@ -21,6 +21,7 @@ from tests.support import (
     tiny_module,
     tiny_tokenizer,
 )
+from tests.text.test_spelling import sentencepiece
 
 TEXTS = ["I", "café 日本", *(TEXT[:length] for length in range(40, 70, 3)), TEXT * 3]
 
@@ -111,6 +112,14 @@ def test_collapsed_spaces_are_dropped_text_and_composed_accents_are_not(tmp_path
     spaced, accented = scorer([{"text": "It" + " " * 99 + "is"}, {"text": "cafe\u0301"}])
     assert spaced["scored_bytes"] == 5 and "98 of its bytes" in spaced["warnings"][0]
     assert (accented["scored_bytes"], accented["warnings"]) == (6, [])
+
+
+def test_sentencepieces_own_space_is_no_text_and_an_unknown_token_spells_none(tmp_path):
+    model = save_model(tmp_path, tiny_module(), sentencepiece(byte_fallback=False))
+    rows = Scorer(model, task=PerplexityTask())([{"text": t} for t in ("a b", " a b", "a 日 b")])
+    assert [row["scored_bytes"] for row in rows] == [3, 4, 4]
+    lost = "text dropped: the tokenizer has no tokens for 3 of its bytes"
+    assert [row["warnings"] for row in rows] == [[], [], [lost]]
 
 
 def test_the_command_pools_all_rows(cli, tiny_model, tmp_path):

@@ -96,6 +96,26 @@ def test_a_saved_reranker_may_forbid_or_narrow_its_cuts(tmp_path):
         Scorer(tmp_path / "0").rerank(QUERY, [TEXT], max_length=40)
 
 
+def test_a_pair_that_the_saved_strategy_cannot_cut_fails_alone(tmp_path):
+    model = save_model(tmp_path / "model", classifier(vocab_size=330), tokenizer_with(None))
+    encoder = CrossEncoder(model, max_length=32)
+    encoder[0].processing_kwargs = {"text": {"truncation": "only_second"}}
+    encoder.save_pretrained(saved := str(tmp_path / "saved"), create_model_card=False)
+    rows = [{"query": query, "documents": [TEXT]} for query in ("Is it", TEXT)]
+    short, long = Scorer(saved, task=RerankTask())(rows)
+    assert short["relevance"] == near(encoder.predict([("Is it", TEXT)]).tolist())
+    assert long["error"].startswith("too long: Truncation error")
+
+
+def test_a_reranker_that_cuts_on_the_left_keeps_the_end_of_a_huge_document(tmp_path):
+    model = save_model(tmp_path / "model", classifier(vocab_size=330), tokenizer_with(None))
+    encoder = CrossEncoder(model, max_length=32, processor_kwargs={"truncation_side": "left"})
+    encoder.save_pretrained(saved := str(tmp_path / "saved"), create_model_card=False)
+    huge = TEXT * 2000 + " The parcel is late."
+    expected = encoder.predict([("Is it", huge[-900:])]).tolist()
+    assert Scorer(saved).rerank("Is it", [huge]) == near(expected)
+
+
 def test_a_template_for_pairs_needs_the_tokens_yes_and_no(tmp_path):
     tokenizer = tiny_tokenizer().train_new_from_iterator(["a"], 260)
     tokenizer.chat_template = BY_ROLE

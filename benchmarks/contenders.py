@@ -17,8 +17,8 @@ FORK_BATCH = 16
 NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def forget(scorer: Scorer) -> None:
-    """Empty the prefix cache, so that a timed run starts with nothing."""
+def forget(scorer) -> None:
+    """Empty a scorer's or a harness's prefix cache, so that a timed run starts with nothing."""
     if shared := scorer._model.engine.shared:
         shared.forget()
 

@@ -88,7 +88,7 @@ class Field:
         return with_lm_eval(self.hf, table)
 
     def _through_harness(self, table: pa.Table) -> list[float]:
-        forget(self.harness._scorer)
+        forget(self.harness)
         return with_lm_eval(self.harness, table)
 
 

@@ -118,9 +118,9 @@ def test_the_request_cache_is_filled_and_generation_is_refused(tiny_model, tmp_p
     cached = CachingLM(model, str(tmp_path / "cache.db"))
     request = SimpleNamespace(args=("Which", " team"), task_name="story")
     [answer] = model.loglikelihood([request])
-    computed = model._scorer.stats.computed_tokens
+    computed = model._model.stats.computed_tokens
     assert cached.loglikelihood([request]) == [answer]
-    assert model._scorer.stats.computed_tokens == computed
+    assert model._model.stats.computed_tokens == computed
     with pytest.raises(UsageError, match=r"story needs generated text.*--model hf"):
         model.generate_until([request])
 

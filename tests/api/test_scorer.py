@@ -106,7 +106,7 @@ def test_a_non_finite_score_is_its_rows_error(tiny_model):
 
 def test_scoring_needs_no_ray_and_importing_needs_no_torch(tiny_model):
     program = (
-        "import sys; sys.modules.update(ray=None, fastapi=None, pydantic=None);"
+        "import sys; sys.modules.update(ray=None, fastapi=None, pydantic=None, psutil=None);"
         "import prefixscore; assert 'torch' not in sys.modules;"
         "print(prefixscore.Scorer(sys.argv[1]).score('a', ['b']).best)"
     )

@@ -1,6 +1,7 @@
 """How a device's free memory is divided, and how the pass budget follows what really fits."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -77,9 +78,12 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _free_host_bytes() -> int:
-    import psutil
+    try:
+        import psutil
 
-    free = psutil.virtual_memory().available
+        free = psutil.virtual_memory().available
+    except ImportError:  # a bare host; this figure is lower, as it leaves the page cache out
+        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # a container's limit is "max" if it has none
         free = min(free, int(_CONTAINER_LIMIT.read_text()))
     return free

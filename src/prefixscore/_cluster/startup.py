@@ -71,8 +71,13 @@ def _start_private(metrics_port: int | None, logical_gpus: int, nodes: list[Any]
     if logical_gpus:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray declares no more than this lists
     # Ray starts its dashboard process even when told not to, and that process asks cloud
-    # metadata addresses where it runs.
-    with mock.patch.object(Node, "start_api_server", lambda node, **_: nodes.append(node)):
+    # metadata addresses where it runs. Its autoscaler and log relay would have nothing to do.
+    with mock.patch.multiple(
+        Node,
+        start_api_server=lambda node, **_: nodes.append(node),
+        start_monitor=mock.DEFAULT,
+        start_log_monitor=mock.DEFAULT,
+    ):
         ray.init(
             address="local",
             num_gpus=logical_gpus or None,

@@ -28,7 +28,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of parallel workers, one runs all that needs Ray, so that clusters start one at a time."""
+    """Of parallel workers, one runs all that needs Ray, so that clusters start one at a time.
+
+    xdist hands out the largest group first, so the other tests fill in around this one.
+    """
     for item in items:
         if "shared_ray" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("ray"))
@@ -64,10 +67,22 @@ def smollm_instruct():
 
 
 @pytest.fixture(scope="session")
-def shared_ray():
-    """The suite's one Ray instance. A command that runs in this process joins it."""
-    with connected():
+def _ray():
+    with connected(logical_gpus=1):
         yield
+
+
+@pytest.fixture
+def shared_ray(_ray):
+    """The suite's one Ray instance. A job in this process joins it, and must leave it as it was.
+
+    Its GPU is only logical, so a job that is to succeed needs `--device cpu`.
+    """
+    import ray.data
+
+    before = repr(ray.data.DataContext.get_current())
+    yield
+    assert ray.is_initialized() and repr(ray.data.DataContext.get_current()) == before
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import torch
 import prefixscore
 from prefixscore import RunError, UsageError
 from prefixscore.tasks import InstructionSamplesTask, ScoreTask
-from tests.batch.jobs import assert_complete, log_probs, save_rows, written
+from tests.batch.jobs import log_probs, save_rows, written
 from tests.support import CASES, ROOT
 
 QUESTIONS = ROOT / "examples" / "questions.jsonl"
@@ -22,11 +22,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil, ray
 import prefixscore
 from prefixscore._batch.job import Workload
+from tests.cluster.tasks import CopyIds
 
 rows, out, model = sys.argv[1:]
 children, together = [], threading.Barrier(2)
 
-class Watching(prefixscore.tasks.ScoreTask):
+class Watching(CopyIds):
     def tally(self, table):
         from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
@@ -135,30 +136,15 @@ def test_it_raises_where_the_command_exits(tiny_model, tmp_path):
             prefixscore.run(rows, tmp_path / "out", model=tiny_model, no_ray=True, **flags)
 
 
-def test_it_joins_the_programs_ray_and_leaves_it_as_it_was(
-    shared_ray, tiny_model, tmp_path, scorer
-):
-    import ray.data
-
-    before = repr(ray.data.DataContext.get_current())
-    assert (
-        prefixscore.run(
-            save_rows(tmp_path / "in.parquet", 9), tmp_path / "out", model=tiny_model
-        ).rows
-        == 9
-    )
-    assert_complete(tmp_path / "out", scorer, 9)
-    assert ray.is_initialized() and repr(ray.data.DataContext.get_current()) == before
-
-
 @pytest.mark.xdist_group("ray")
 def test_two_threads_each_get_a_quiet_guarded_cluster_that_ends_only_its_own_processes(
     tiny_model, tmp_path
 ):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
     environment |= {"HOME": tmp_path, "RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": ""}
-    command = [sys.executable, "-c", THREADS, QUESTIONS, tmp_path / "out", tiny_model]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    rows = save_rows(tmp_path / "rows.parquet", 6)
+    command = [sys.executable, "-c", THREADS, rows, tmp_path / "out", tiny_model]
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.stdout == f"127.0.0.1 at nice {os.nice(0)}, token True\n" * 2, run.stderr
     assert run.returncode == 0, run.stderr
     assert not (tmp_path / ".ray" / "auth_token").exists()
@@ -180,6 +166,7 @@ def test_threads_with_unlike_dtypes_get_what_each_gets_alone(tiny_model, tmp_pat
 def test_a_users_script_passes_mypy_strict(tmp_path):
     (script := tmp_path / "script.py").write_text(TYPED)
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", script]
+    command += ["--cache-dir", ROOT / ".mypy_cache" / "users-script"]
     # Reading torch's own types would take most of a minute.
     config = (ROOT / "pyproject.toml").read_text().replace('"triton.*"', '"triton.*", "torch.*"')
     (tmp_path / "pyproject.toml").write_text(config)

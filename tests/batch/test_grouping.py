@@ -23,7 +23,6 @@ from prefixscore._inputs import fingerprints
 from prefixscore._inputs.formats.json_rows import JsonShard
 from prefixscore._inputs.locations import Location
 from prefixscore._inputs.scan import RowReader
-from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs, save_rows, written
 from tests.support import TEXT, near
 
@@ -200,7 +199,7 @@ def test_ray_sorts_alike_though_a_worker_dies_and_the_driver_reads_no_rows(
 
         monkeypatch.setattr(owner, name, only_ours)
     monkeypatch.setattr(fingerprints, "hashlib", None)
-    flags = {"group_prefixes": True, "rows_per_part": 30, "model": tiny_model, "task": ScoreTask()}
+    flags = {"group_prefixes": True, "rows_per_part": 30, "model": tiny_model, "device": "cpu"}
     summary = prefixscore.run(shuffled, tmp_path / "out", **flags)
     assert died.exists() and prefixscore.run(shuffled, tmp_path / "out", **flags) == summary
     assert_same(tmp_path / "out", tmp_path / "alone")

@@ -19,9 +19,9 @@ import os, signal, sys
 os.environ["RAY_AUTH_MODE"] = "token"
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-port, gpus = map(int, sys.argv[1:])
+port = sys.argv[1]
 options = dict(node_ip_address="127.0.0.1", dashboard_agent_listen_port=0)
-options |= dict(num_cpus=1, num_gpus=gpus)
+options |= dict(num_cpus=1, num_gpus=1, resources={"worker": 1}, include_log_monitor=False)
 node = Node(RayParams(gcs_address=f"127.0.0.1:{port}", **options), head=False)
 print("Ray runtime started")
 signal.pause()
@@ -29,14 +29,15 @@ signal.pause()
 
 
 @contextmanager
-def two_nodes(gpus=0):
-    """Each has one CPU and that many logical GPUs."""
+def two_nodes():
+    """Each has one CPU and one logical GPU. Only the second has the resource `worker`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, for sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")}
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         environment |= {"HOME": home, "RAY_TMPDIR": home, "PATH": path, "PYTHONUNBUFFERED": "1"}
         environment["RAY_health_check_period_ms"] = "500"  # notices a lost node 12 s sooner
+        environment["RAY_worker_niceness"] = "0"  # at Ray's 15, the other tests starve them
         subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True)
 
         @contextmanager
@@ -53,19 +54,20 @@ def two_nodes(gpus=0):
                 yield process
 
         port, dashboard = free_port(), free_port()
-        flags = ["--num-cpus=1", f"--num-gpus={gpus}", f"--port={port}"]
+        flags = ["--num-cpus=1", "--num-gpus=1", f"--port={port}"]
+        flags += ["--no-monitor", "--include-log-monitor=false"]  # two processes that only poll
         flags += [f"--dashboard-port={dashboard}"] + [
             f"--{name}-port={free_port()}"
             for name in ("ray-client-server", "dashboard-agent-listen")
         ]
         with (
             node("ray", "start", "--head", "--block", *flags) as head,
-            node(sys.executable, "-c", WORKER, port, gpus) as worker,
+            node(sys.executable, "-c", WORKER, port) as worker,
         ):
             yield SimpleNamespace(
                 environment=environment,
-                joining=environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"},
                 dashboard=dashboard,
+                token=Path(home, ".ray", "auth_token").read_text().strip(),
                 head=head,
                 worker=worker,
             )

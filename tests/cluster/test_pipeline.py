@@ -2,51 +2,100 @@
 
 import os
 import signal
-from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import boto3
 import psutil
 import pyarrow.parquet as pq
 import pytest
+import ray
 import torch
 from moto.server import ThreadedMotoServer
 
 import prefixscore
 from prefixscore._batch.options import JobOptions
 from prefixscore._cluster.pool import Pool, plan_pool
-from prefixscore._errors import UsageError
+from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
-from prefixscore.tasks import ScoreTask
-from tests.batch.jobs import assert_complete, log_probs, save_rows, some_rows
+from tests.batch.jobs import log_probs, save_rows, some_rows
+from tests.cluster.tasks import CopyIds
+from tests.processes import eventually
 
 
-def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(
-    shared_ray, tiny_model, tmp_path, scorer
-):
-    died = tmp_path / "died"
+@pytest.fixture
+def run_ids(shared_ray, tiny_model, tmp_path):
+    """Runs a `CopyIds` over 20 rows in four parts, and gives the copies."""
+    rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
 
-    @dataclass(frozen=True, kw_only=True)
-    class Deadly(ScoreTask):
-        def tally(self, table):
-            first = table["id"][0].as_py()
-            if first == 5 and not died.exists():
-                died.touch()
+    def run(task, **flags):
+        prefixscore.run(rows, out, model=tiny_model, task=task, device="cpu", **flags)
+        return pq.read_table(out)["copy"].to_pylist()
+
+    return partial(run, rows_per_part=5)
+
+
+def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(run_ids, tmp_path):
+    actor_died, helper_died = tmp_path / "actor died", tmp_path / "helper died"
+
+    class Deadly(CopyIds):
+        def visit(self, number):
+            if number == 5 and not actor_died.exists():
+                actor_died.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            if first == 10:
+            if number == 10:
                 raylet = psutil.Process().parent()
                 [helper] = (p for p in raylet.children() if "Referee" in "".join(p.cmdline()))
                 helper.kill()
-            return {"parts": 1, "helpers killed": int(first == 10)}
+                helper_died.touch()
 
-        def metrics(self, totals):
-            return dict(totals)
+    assert run_ids(Deadly()) == list(range(20))
+    assert actor_died.exists() and helper_died.exists()
 
-    rows, out = save_rows(tmp_path / "rows.parquet", 20), tmp_path / "out"
-    summary = prefixscore.run(rows, out, model=tiny_model, task=Deadly(), rows_per_part=5)
-    assert died.exists() and summary.metrics == {"parts": 4, "helpers killed": 1}
-    assert_complete(out, scorer, 20)
+
+def test_of_two_parts_in_one_actor_the_deadly_one_is_named(run_ids, tmp_path):
+    deaths = tmp_path / "deaths"
+
+    class Deadly(CopyIds):
+        def visit(self, number):
+            if number == 7:
+                with deaths.open("a") as file:
+                    file.write("x")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(RunError, match=r"rows 5 to 9 of .*parquet killed their actor 3 times"):
+        run_ids(Deadly(), gpus_per_actor=1, actors=1)
+    assert deaths.read_text() == "xxx" and not (tmp_path / "out" / "_SUCCESS").exists()
+    assert run_ids(CopyIds(), no_ray=True) == list(range(20))
+
+
+def test_two_actors_share_a_gpu_and_give_it_back(run_ids, tmp_path):
+    (shares := tmp_path / "shares").mkdir()
+
+    class Meeting(CopyIds):
+        def load(self, model):
+            share = ray.get_runtime_context().get_assigned_resources()["GPU"]
+            (shares / str(os.getpid())).write_text(str(share))
+            eventually(lambda: len(list(shares.iterdir())) == 2)
+
+    assert run_ids(Meeting(), gpus_per_actor=0.5) == list(range(20))
+    assert [file.read_text() for file in shares.iterdir()] == ["0.5", "0.5"]
+    eventually(lambda: ray.available_resources().get("GPU") == 1, seconds=60)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA")
+def test_a_gpu_without_cuda_gets_one_plain_message(shared_ray, cli, tiny_model, tmp_path):
+    out = tmp_path / "out"
+    command = ["score", save_rows(tmp_path / "rows.parquet", 3), out, "--model", tiny_model]
+    run = cli(*command)
+    *progress, message = run.err.splitlines()
+    assert run.status == 2 and len(progress) == 1, run.err
+    assert "finds no CUDA device" in message and "--device cpu" in message
+
+    # The advice works, and the failed job's bfloat16 is not inherited.
+    assert cli(*command, "--device", "cpu", "--no-ray").status == 0
+    assert '"dtype": "float32"' in (out / "_manifest.json").read_text()
 
 
 @pytest.fixture
@@ -69,7 +118,7 @@ def test_s3_in_and_out_with_two_actors_that_agree_on_a_dtype(
     with store.fs.open_output_stream("data/in/b.jsonl") as file:
         file.write(rows.slice(30).to_pandas().to_json(orient="records", lines=True).encode())
     assert len(find_files(parse_location(f"{bucket}/i*/*.parquet"), None)) == 1
-    command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model]
+    command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model, "--device=cpu"]
 
     run = cli(*command, "--rows-per-part", 7, "--actors", 2, "--dtype", "half")
     assert run.status == 0 and "secret" not in run.out + run.err and " float16\n" in run.out

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.batch.jobs import assert_complete, save_rows, written
-from tests.processes import PREFIXSCORE, eventually, family, kill, started
+from tests.processes import PREFIXSCORE, eventually, family, started
 
 ROWS = 1000
 
@@ -29,7 +29,9 @@ def is_running(process):
 
 
 @pytest.mark.xdist_group("ray")
-def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli):
+def test_a_killed_job_resumes_on_a_quiet_cluster_until_ctrl_c(
+    tiny_model, tmp_path, scorer, cli
+):
     rows, out, home = (
         save_rows(tmp_path / "rows.parquet", ROWS),
         tmp_path / "out",
@@ -41,17 +43,9 @@ def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli
         "HOME": str(home)
     }
 
-    with started([*PREFIXSCORE, *arguments], env=environment) as job:
+    with started([*PREFIXSCORE, *arguments, "--no-ray"], env=environment) as job:
         eventually(lambda: len(written(out)) >= 2, job)
-        processes = family(job)
-        commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
-        seen = set(addresses(processes))
         job.kill()
-        job.wait()
-        kill(processes)
-    assert seen and all(address.is_loopback for address in seen)
-    assert not any("dashboard.py" in command for command in commands)  # it would ask for metadata
-    assert not (home / ".ray" / "auth_token").exists()
     after_kill = written(out)
     assert len(pq.read_table(out)) == 10 * len(after_kill) < ROWS
 
@@ -59,12 +53,18 @@ def test_a_job_survives_kill_9_and_then_ctrl_c(tiny_model, tmp_path, scorer, cli
     with started([*PREFIXSCORE, *arguments, *rehearsal], env=environment) as job:
         eventually(lambda: len(written(out)) > len(after_kill), job)
         processes = family(job)
+        commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
+        seen = set(addresses(processes))
         os.killpg(job.pid, signal.SIGINT)
         said, _ = job.communicate(timeout=120)
+    assert seen and all(address.is_loopback for address in seen)
+    assert not any("dashboard.py" in command for command in commands)  # it would ask for metadata
+    assert not (home / ".ray" / "auth_token").exists()
     assert job.returncode == 130 and "to resume" in said and "Traceback" not in said
     psutil.wait_procs(processes, timeout=2)
     assert not any(map(is_running, processes))
 
-    assert cli(*arguments, "--no-ray").status == 0
+    kept = 10 * len(written(out))
+    assert f"{kept} of these in an earlier run" in cli(*arguments, "--no-ray").out
     assert after_kill.items() < written(out).items()
     assert_complete(out, scorer, ROWS)

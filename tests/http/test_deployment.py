@@ -5,6 +5,7 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from prefixscore import UsageError
 from prefixscore._cli.commands import serve as command
@@ -87,3 +88,14 @@ def test_a_proxy_that_is_too_slow_gets_one_plain_message(shared_ray, cli, tiny_m
     finally:
         serve.shutdown()
     assert run.status == 1 and "the server did not start: HTTP proxies not available" in run.err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA")
+def test_a_replica_without_cuda_gets_one_plain_message(shared_ray, cli, tiny_model):
+    from ray import serve
+
+    run = cli("serve", "--model", tiny_model, "--port=0")
+    *progress, message = run.err.splitlines()
+    assert run.status == 2 and len(progress) == 1, run.err
+    assert "finds no CUDA device" in message and "--device cpu" in message
+    assert not serve.status().proxies  # a cluster that it joined is left without Serve

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("ray")
 KEY = "sesame"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
 QUEUE = 8
-CASE_MODELS = sorted({case["model"] for case in read_cases("boundary.jsonl")})
+REAL_MODEL = "distilbert/distilgpt2"
 ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
 
 
@@ -32,8 +32,9 @@ ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
 def server(tiny_model, tmp_path_factory):
     errors, metrics_port = tmp_path_factory.mktemp("server") / "stderr", free_port()
     command = [sys.executable, "-m", "prefixscore", "serve", "--port=0", "--trace"]
-    command += [f"--model={name}" for name in (tiny_model, *CASE_MODELS)]
+    command += [f"--model={name}" for name in (tiny_model, REAL_MODEL)]
     command += [f"--max-queue={QUEUE}", f"--metrics-port={metrics_port}"]
+    command += ["--device=cpu", "--gpus-per-actor=0.5"]  # its Ray declares a logical GPU
     environment = os.environ | {"PREFIXSCORE_API_KEY": KEY}
     with errors.open("w") as stderr:
         process = psutil.Popen(
@@ -57,6 +58,11 @@ def replica_of(server):
     children = server.process.children(recursive=True)
     [replica] = [child for child in children if "ServeReplica" in "".join(child.cmdline())]
     return replica
+
+
+def metrics_of(server):
+    token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    return httpx.get(server.printed["Metrics"].strip(), headers=token).text
 
 
 def log_probs(reply):
@@ -108,7 +114,7 @@ def test_ten_times_the_queue_gets_right_answers_or_429(server, scorer):
 
 def test_a_call_is_abandoned_when_its_client_hangs_up(server):
     address = httpx.URL(server.url)
-    body = json.dumps(ROW | {"prompt": "Hung up", "model": CASE_MODELS[0]})
+    body = json.dumps(ROW | {"prompt": "Hung up", "model": REAL_MODEL})
     head = f"POST /api/score HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
     with socket.create_connection((address.host, address.port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
@@ -125,16 +131,15 @@ def test_a_call_is_abandoned_when_its_client_hangs_up(server):
     assert [trace["status"] for trace in eventually(traced)] == [499]
 
 
-@pytest.mark.parametrize("model", CASE_MODELS)
-def test_the_boundary_cases_get_the_batch_jobs_numbers(server, cli, tmp_path, model):
-    cases = [case for case in read_cases("boundary.jsonl") if case["model"] == model]
+def test_the_boundary_cases_get_the_batch_jobs_numbers(server, cli, tmp_path):
+    cases = read_cases("boundary.jsonl")
     rows = [{"prompt": case["prompt"], "candidates": case["candidates"]} for case in cases]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    job = cli("score", tmp_path / "rows.json", tmp_path / "out", "--model", model, "--no-ray")
+    job = cli("score", tmp_path / "rows.json", tmp_path / "out", "--model", REAL_MODEL, "--no-ray")
     assert job.status == 0
 
     for row, batch in zip(rows, pq.read_table(tmp_path / "out").to_pylist(), strict=True):
-        body = row | {"model": model, "length_normalize": True}
+        body = row | {"model": REAL_MODEL, "length_normalize": True}
         reply = server.client.post("/api/score", json=body).json()
         assert (reply["best"], reply["warnings"]) == (batch["best"], batch["warnings"])
         for found, expected in zip(reply["candidates"], batch["scores"], strict=True):
@@ -168,7 +173,7 @@ def test_the_typesafe_sdk_gets_the_scorers_decisions(server, scorer, tiny_model)
         ],
     )
 
-    assert (names, reply.model) == ([tiny_model, *CASE_MODELS, "jev-latest"], tiny_model)
+    assert (names, reply.model) == ([tiny_model, REAL_MODEL, "jev-latest"], tiny_model)
     assert reply.nouls["late"].noul == near(late["probability"])
     assert reply.choices["team"].choice == team["value"]
     assert reply.choices["team"].probabilities == near(team["distribution"])
@@ -184,11 +189,15 @@ def test_prometheus_can_scrape_the_metrics(server):
         server.client.post("/api/score", json=ROW | {"prompt": "Which team should answer? " * 20})
 
     def all_exported():
-        token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
-        text = httpx.get(server.printed["Metrics"].strip(), headers=token).text
+        text = metrics_of(server)
         return all(f"\nray_prefixscore_{name}{{" in text for name in wanted)
 
     assert eventually(all_exported, seconds=40)
+
+
+def test_the_replica_takes_its_share_of_a_gpu(server):
+    used = r'^ray_resources{.*Name="GPU".*State="USED".*} 0\.5$'
+    assert eventually(lambda: re.search(used, metrics_of(server), re.M), seconds=40)
 
 
 def test_a_killed_replica_comes_back(server):

@@ -31,7 +31,8 @@ def test_boundary_cases(model, way, cli, tmp_path, request):
         if way == "ray":
             request.getfixturevalue("shared_ray")
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
-        flags = ["--model", model, "--token-logprobs", *(["--no-ray"] if way == "no ray" else [])]
+        flags = ["--model", model, "--token-logprobs", "--device=cpu"]
+        flags += ["--no-ray"] if way == "no ray" else []
         assert cli("score", tmp_path / "in.parquet", tmp_path / "out", *flags).status == 0
         found = pq.read_table(tmp_path / "out")["scores"].to_pylist()
 

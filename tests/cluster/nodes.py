@@ -38,6 +38,7 @@ def two_nodes():
         environment |= {"HOME": home, "RAY_TMPDIR": home, "PATH": path, "PYTHONUNBUFFERED": "1"}
         environment["RAY_health_check_period_ms"] = "500"  # notices a lost node 12 s sooner
         environment["RAY_worker_niceness"] = "0"  # at Ray's 15, the other tests starve them
+        environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "200"  # or a slow one starts again
         subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True)
 
         @contextmanager

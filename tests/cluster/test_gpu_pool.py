@@ -59,9 +59,7 @@ def assert_serves(url, scorer):
             assert [c["log_prob"] for c in found] == near([s.log_prob for s in scorer.score(**ROW)])
 
 
-def test_the_serve_config_runs_a_gpu_replica_on_a_worker(
-    cluster, tiny_model, scorer, tmp_path
-):
+def test_the_serve_config_runs_a_gpu_replica_on_a_worker(cluster, tiny_model, scorer, tmp_path):
     config = yaml.safe_load((ROOT / "serve" / "config.yaml").read_text())
     [application] = config["applications"]
     application["args"] |= {"model": [tiny_model], "device": "cpu"}

@@ -29,9 +29,7 @@ def is_running(process):
 
 
 @pytest.mark.xdist_group("ray")
-def test_a_killed_job_resumes_on_a_quiet_cluster_until_ctrl_c(
-    tiny_model, tmp_path, scorer, cli
-):
+def test_a_killed_job_resumes_on_a_quiet_cluster_until_ctrl_c(tiny_model, tmp_path, scorer, cli):
     rows, out, home = (
         save_rows(tmp_path / "rows.parquet", ROWS),
         tmp_path / "out",

@@ -1,6 +1,7 @@
 """The three ways in which things go wrong. Each message is written for the user to read."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,19 @@ def or_raise(outcome: _Result | RowError) -> _Result:
     if isinstance(outcome, RowError):
         raise outcome
     return outcome
+
+
+@contextmanager
+def reworded(
+    before: str, *caught: type[Exception], after: str = "", to: type[Exception] = UsageError
+) -> Iterator[None]:
+    """Raise an error of ours that quotes the one caught. A `UsageError` says enough as it is."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except caught as error:
+        raise to(f"{before}{first_line(error)}{after}") from error
 
 
 def not_finite(what: str = "score") -> RowError:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from types import GenericAlias
@@ -11,12 +11,14 @@ from typing import Any, get_origin, get_type_hints
 from prefixscore._errors import UsageError
 from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore._options import flag
+from prefixscore._text.escapes import expand_escapes
 
 FORMAT_VERSION = 4
 """Before 4, no file has a checksum and there are no `rules`. Before 3 there is no `began` and no
 summary, and every input is hashed whole. Version 1 has no `kernel` and no `encoding`."""
 RULES = 1
 """Raise this with any change to what a row's results are. No job is finished under other rules."""
+_TYPED = "template", "baseline", "candidate"
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
 
 
@@ -50,6 +52,12 @@ class Manifest:
     @property
     def has_checksums(self) -> bool:
         return self.format_version >= 4
+
+    @cached_property
+    def task_settings(self) -> dict[str, Any]:
+        r"""As a task takes them. Before format 4, templates were stored as typed, with `\n`."""
+        typed = filter(self.settings.get, _TYPED if self.format_version < 4 else ())
+        return self.settings | {name: _expanded(self.settings[name]) for name in typed}
 
     @cached_property
     def rows(self) -> int:
@@ -130,11 +138,7 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
     is_half = stored.dtype in ("float16", "bfloat16")
     if asked.dtype not in ("auto", stored.dtype, *["half"] * is_half):
         yield _changed("--dtype", stored.dtype, asked.dtype)
-    for name in sorted(stored.settings.keys() | asked.settings.keys()):
-        before, now = stored.settings.get(name), asked.settings.get(name)
-        if before != now:
-            yield _changed(flag(_FROM_FILES.get(name, name)), before, now)
-
+    yield from _changes(stored.settings, asked.settings, lambda n: flag(_FROM_FILES.get(n, n)))
     before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
     for path in sorted(before.keys() | now.keys()):
         if path not in before or path not in now:
@@ -146,11 +150,19 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
                 if stored_value != now[path][key]:
                     yield _changed(f"the {key} of {path}", stored_value, now[path][key])
     if all(file.items() <= now.get(path, {}).items() for path, file in before.items()):
-        for name in sorted(stored.columns.keys() | asked.columns.keys()):
-            if stored.columns.get(name) != asked.columns.get(name):
-                yield _changed(
-                    f"the column {name}", stored.columns.get(name), asked.columns.get(name)
-                )
+        yield from _changes(stored.columns, asked.columns, "the column {}".format)
+
+
+def _changes(before: dict, now: dict, called: Callable[[str], str]) -> Iterator[str]:
+    for name in sorted(before.keys() | now.keys()):
+        if before.get(name) != now.get(name):
+            yield _changed(called(name), before.get(name), now.get(name))
+
+
+def _expanded(setting: Any) -> Any:
+    if isinstance(setting, list):
+        return list(map(_expanded, setting))
+    return expand_escapes(setting) if isinstance(setting, str) else setting
 
 
 def _has_its_types(manifest: Manifest) -> bool:

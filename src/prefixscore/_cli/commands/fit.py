@@ -1,8 +1,6 @@
 """`fit`: a batch job encodes the rows, and a head is then fitted on its output."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import pyarrow as pa
@@ -13,22 +11,17 @@ from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.batch import Input, run_batch
-from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
 from prefixscore._labels.summary import figure_lines
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
-from prefixscore.tasks._decide.fitting.labelling import Labelling, settle_gold
+from prefixscore.tasks._decide.fitting.labelling import settle_gold
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS, read_head_folder
 
 _VECTORS = "vectors"
 _BACKBONE = ("model", "revision", "adapter", "adapter_revision", "dtype")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(with_flags(fit))
 
 
 def fit(
@@ -50,10 +43,10 @@ def fit(
     if job.preview:
         return run_batch(source, vectors, model, task, job)
     inputs = scan_inputs(parse_location(source), task, stored.location, options=job)
-    labelling = settle_gold(inputs.tables(), task)
+    settled, gold = settle_gold(inputs.tables(), task)
     run_batch(source, vectors, model, task, job)
     print()
-    description = _fit_head(stored, folder, labelling, refit=job.overwrite)
+    description = _fit_head(stored, folder, settled, gold, refit=job.overwrite)
     print(aligned([*_report_lines(description), ("Head", head_dir)]))
 
 
@@ -74,7 +67,7 @@ def _check_free(folder: OutputFolder, vectors: OutputFolder, *, overwrite: bool)
 
 
 def _fit_head(
-    vectors: OutputFolder, folder: OutputFolder, labelling: Labelling, *, refit: bool
+    vectors: OutputFolder, folder: OutputFolder, task: EncodeTask, gold: str, *, refit: bool
 ) -> dict[str, Any]:
     """Fit a head and save it, unless `folder` has the head of these vectors. Gives `head.json`."""
     from prefixscore.tasks._decide.fitting.fit import fitted_files  # imports torch
@@ -82,25 +75,21 @@ def _fit_head(
     manifest = vectors.read_manifest()
     if manifest is None:
         raise RunError(f"the vectors in {vectors.location} are gone")
-    origin = {"job": manifest.job_id, "gold": labelling.note}
+    origin = {"job": manifest.job_id, "gold": gold}
     with folder.locked():
         if refit or not _holds_head_of(folder, origin):
             backbone = {name: getattr(manifest, name) for name in _BACKBONE}
-            files = fitted_files(_parts(vectors, manifest), labelling.task, backbone, origin)
+            files = fitted_files(_parts(vectors, manifest), task, backbone, origin)
             folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
             for name, content in files.items():
                 folder.write(name, content)
-        return _description(folder)
-
-
-def _description(folder: OutputFolder) -> Any:
-    return json.loads(Path(folder.location.path, DESCRIPTION).read_bytes())
+        return folder.read_json(DESCRIPTION) or {}
 
 
 def _holds_head_of(folder: OutputFolder, origin: dict[str, str]) -> bool:
     try:
         read_head_folder(folder.location.path).check_weights()
-        report = _description(folder)["report"]
+        report = (folder.read_json(DESCRIPTION) or {})["report"]
         return all(report[key] == origin[key] for key in origin)
     except (OSError, ValueError, KeyError, TypeError):  # a damaged head is fitted again
         return False

@@ -20,8 +20,8 @@ from prefixscore._labels.ranking import (
 )
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.cells import as_python, as_text
-from prefixscore._table.rows import parse_list, read_rows
+from prefixscore._table.cells import as_text
+from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.template import Template
@@ -47,6 +47,7 @@ class RerankTask(GoldTask[Query]):
     """Adds `relevance` and `ranking` to rows of a query and its documents."""
 
     name = "rerank"
+    _takes_classifier = True
 
     query_column: str = option("query", help="The column that holds the query.")
     documents_column: str = option("documents", help="The column that holds the documents.")
@@ -93,16 +94,12 @@ class RerankTask(GoldTask[Query]):
         )
 
     def check(self, model: Model) -> None:
-        if not model.kind.is_classifier:
-            super().check(model)
+        super().check(model)
         encoder = self._cross_encoder(model)
         if self.chat and encoder:
             raise UsageError(f"{model.checkpoint.name} is a reranker, so it takes no --chat")
         if self.chat:
             self._check_template(model)
-
-    def load(self, model: Model) -> None:
-        _ = model.classifier if model.kind.is_classifier else model.engine
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Query | RowError]:
         return each(partial(self._query, model), rows)
@@ -222,10 +219,4 @@ class RerankTask(GoldTask[Query]):
 
 
 def _documents(cell: Any) -> list[str]:
-    is_written_out = isinstance(cell, str) and cell.strip()
-    documents = parse_list(cell, "documents") if is_written_out else as_python(cell)
-    if not documents:
-        raise RowError("no documents")
-    if not isinstance(documents, list | tuple):
-        raise RowError(f"bad documents: expected a list, not {type(documents).__name__}")
-    return [as_text(document, "document") for document in documents]
+    return [as_text(document, "document") for document in list_in(cell, "documents")]

@@ -1,6 +1,6 @@
 """Scores as Python objects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -47,20 +47,15 @@ class Scores(Sequence[CandidateScore]):
     def __getitem__(self, index: int | slice) -> CandidateScore | list[CandidateScore]:
         return self.candidates[index]
 
-    def __iter__(self) -> Iterator[CandidateScore]:
-        return iter(self.candidates)
-
     def __len__(self) -> int:
         return len(self.candidates)
 
 
 def scores_of(result: Result) -> Scores:
-    candidates = [_candidate(**score) for score in result["scores"]]
+    candidates = [
+        CandidateScore(**s | {"tokens": _tokens(s.get("tokens"))}) for s in result["scores"]
+    ]
     return Scores(candidates, result["best"], result["warnings"])
-
-
-def _candidate(tokens: list[dict[str, Any]] | None = None, **figures: Any) -> CandidateScore:
-    return CandidateScore(**figures, tokens=_tokens(tokens))
 
 
 def _tokens(listed: list[dict[str, Any]] | None) -> list[TokenScore] | None:

@@ -15,8 +15,8 @@ from prefixscore._model import quiet_libraries
 os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_DATASETS_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads would spin on the other worker's core
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other worker's core
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 if not shutil.which("nvidia-smi"):  # Triton reads this when it is imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
 quiet_libraries()

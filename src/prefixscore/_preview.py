@@ -11,6 +11,8 @@ from prefixscore._errors import RowError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import RowReader, scan_inputs
+from prefixscore._labels.asking.baseline import SAMPLE
+from prefixscore._labels.asking.sampled import MOST_ROWS
 from prefixscore._model import Model
 from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
@@ -18,27 +20,35 @@ from prefixscore._text.escapes import quoted
 from prefixscore._text.spelling import Speller
 from prefixscore.tasks._audio.sample import AudioSample
 
-_ROWS, _CANDIDATES, _CHARACTERS = 3, 8, 1200
+_ROWS, _CANDIDATES, _CHARACTERS, _SHARED_TOKENS = 3, 8, 1200, 8
 
 
 def preview(source: str, model: Model, task: Task[Any], options: InputOptions) -> Iterator[Line]:
     """Labelled lines. A scored token stands between the marks ⟦ and ⟧."""
-    options = replace(options, limit=options.limit or _ROWS)
+    shown = options.limit or _ROWS
+    options = options if options.sample else replace(options, limit=shown)
     inputs = scan_inputs(parse_location(source), task, options=options)
     task = task.for_columns(inputs.schema.names)
     task.check(model)
-    rows = prepared_rows(task, model, RowReader(inputs).read(range(inputs.rows)))
-    for number, row in enumerate(rows):
-        index, place = inputs.locate(number)
-        yield f"Row {place}", str(inputs.files[index].file.location)
+    table = RowReader(inputs).read(range(min(shown, inputs.rows)))
+    places = table[inputs.schema.names[-2]].to_pylist()
+    if getattr(task, "baseline", None) == SAMPLE:
+        yield (
+            "Baseline",
+            f"each label's mean over up to {MOST_ROWS} rows, measured as the job starts",
+        )
+    whole = bool(getattr(task, "examples", None))  # one prompt shows them all
+    for number, row in enumerate(prepared_rows(task, model, table)):
+        yield f"Row {places[number]}", str(inputs.files[inputs.locate(number)[0]].file.location)
         if isinstance(row, RowError):
             yield "  Error", str(row)
             continue
-        yield from _shown(model.tokenizer.speller, row)
+        yield from _shown(model.tokenizer.speller, row, whole=whole)
+        whole = False
         yield from (("  Warning", text) for text in getattr(row, "warnings", ()))
 
 
-def _shown(speller: Speller, row: Any) -> Iterator[Line]:
+def _shown(speller: Speller, row: Any, *, whole: bool) -> Iterator[Line]:
     if isinstance(row, AudioSample):
         yield "  Text", _quoted(speller.spell(row.input_ids[0, ~row.audio_mask].tolist()))
         yield "  Audio", f"{row.audio_mask.sum()} frames, {(row.labels >= 0).sum()} cells masked"
@@ -46,14 +56,28 @@ def _shown(speller: Speller, row: Any) -> Iterator[Line]:
         texts = zip(speller.spell(row.tokens.tolist()), row.labelled, strict=True)
         pieces = [_marked(text) if scored else text for text, scored in texts]
         yield "  Sample", f"{_quoted(pieces)} ({len(pieces)} tokens)"
+    elif asked := getattr(row, "asked", None):
+        for question in islice(asked, _CANDIDATES):
+            yield from _fan(speller, question.row.fan, whole=whole)
+            for number, order in enumerate(question.orders[1:_CANDIDATES], 2):
+                yield from _fan(speller, order.fan, f"Order {number}", after=question.row.fan)
+            for fan in question.baselines[:1]:
+                yield from islice(_fan(speller, fan, "Baseline", after=question.row.fan), 1)
     else:
         for fan in islice(row.fans, _CANDIDATES):
             yield from _fan(speller, fan)
 
 
-def _fan(speller: Speller, fan: Fan) -> Iterator[Line]:
+def _fan(
+    speller: Speller, fan: Fan, name: str = "Prompt", after: Fan | None = None, whole: bool = False
+) -> Iterator[Line]:
+    """What it shares with the fan that it comes `after` is left out, unless that is short."""
     stem = fan.stem.tolist()
-    yield "  Prompt", f"{_quoted(speller.spell(stem))} ({len(stem)} tokens)"
+    shared = len(stem) - fan.new_stem([after] if after else [])
+    skipped = shared - _SHARED_TOKENS if shared > 4 * _SHARED_TOKENS else 0
+    pieces = speller.spell(stem)[skipped:]
+    text = quoted("".join(pieces)) if whole else _quoted(pieces)
+    yield f"  {name}", f"{'... ' * bool(skipped)}{text} ({len(stem)} tokens)"
     for branch in islice(fan.branches, _CANDIDATES):
         yield "  Scored", _quoted(list(map(_marked, speller.spell(branch.tolist(), stem))))
     if (more := len(fan.branches) - _CANDIDATES) > 0:

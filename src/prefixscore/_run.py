@@ -17,6 +17,7 @@ from prefixscore._batch.store.summary import Summary, aligned, summary_of
 from prefixscore._batch.store.totals import Totals
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.examples import with_examples
 from prefixscore._inputs.formats.text import read_text
 from prefixscore._model import Model, ModelOptions
 from prefixscore._option_files import read_option_files
@@ -73,7 +74,7 @@ def run(
 def run_with_options(
     source: str, output: str, options: ModelOptions, task: Task[Any], job: JobOptions
 ) -> Summary:
-    began, model = time.time(), Model(options)
+    began, model, task = time.time(), Model(options), with_examples(task, job)
     if job.preview:
         print(aligned(preview(source, model, task, job)))
         return summary_of(task, Totals())

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import Compile, Method, Stats
 from prefixscore._errors import RowError, or_raise
+from prefixscore._inputs.examples import with_examples
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
 from prefixscore._table.batches import with_results
@@ -21,7 +22,7 @@ from prefixscore.tasks._decide.task import DecideTask
 from prefixscore.tasks._rerank.task import RerankTask
 from prefixscore.tasks._score.ranking import Normalize
 from prefixscore.tasks._score.results import Scores, scores_of
-from prefixscore.tasks._score.task import ScoreTask
+from prefixscore.tasks._score.task import ScoreTask, lone_row_options
 
 if TYPE_CHECKING:
     import torch
@@ -93,6 +94,7 @@ class Scorer:
             from prefixscore._model.borrowed import BorrowedModel
 
             self._model = BorrowedModel(model, tokenizer, options)
+        task = task and with_examples(task)
         self._decider = task if isinstance(task, DecideTask) else DecideTask()
         if head is not None:
             self._decider = replace(self._decider, head=os.fspath(head))
@@ -150,6 +152,10 @@ class Scorer:
         token_logprobs: bool = False,
         top_logprobs: int | None = None,
         baseline: str | None = None,
+        examples: Sequence[Row] | None = None,
+        shots: int | None = None,
+        letters: bool = False,
+        rotations: int | str | None = None,
         top_k: int | None = None,
         normalize: Normalize | None = None,
         truncate: Literal["left"] | None = None,
@@ -160,11 +166,17 @@ class Scorer:
         chat_template: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Scores:
-        """Score each candidate after `prompt`. A row that cannot be scored raises `RowError`."""
+        """Score each candidate after `prompt`. A row that cannot be scored raises `RowError`.
+
+        Each of the `examples` has a `prompt`, its `gold` as text, and `candidates` if they differ.
+        """
         task = ScoreTask(
+            **lone_row_options(baseline, examples, candidates),
+            shots=shots,
+            letters=letters,
+            rotations=rotations,
             token_logprobs=token_logprobs,
             top_logprobs=top_logprobs,
-            baseline=None if baseline is None else "{baseline}",
             top_k=top_k,
             normalize=normalize,
             truncate=truncate,
@@ -173,16 +185,23 @@ class Scorer:
             system=system,
             chat_options=chat_options,
             chat_template=chat_template,
-            candidates=candidates,  # type: ignore[arg-type]
         )
-        row = {"prompt": prompt, "tools": tools, "baseline": baseline}
+        if isinstance(candidates, str):  # in a row, it would be read as a list written out
+            raise RowError("bad candidates: expected a list, not str")
+        row = {"prompt": prompt, "candidates": candidates, "tools": tools, "baseline": baseline}
         return scores_of(self._one(task, row, warn=False))
 
     def decide(
-        self, state: str | Mapping[str, Any] | Sequence[Any], questions: Sequence[Mapping[str, Any]]
+        self,
+        state: str | Mapping[str, Any] | Sequence[Any],
+        questions: Sequence[Mapping[str, Any]],
+        **options: Any,
     ) -> list[dict[str, Any]]:
-        """Answer typed questions about `state`, in order. A bad one raises `RowError`."""
-        task = self._decider
+        """Answer typed questions about `state`, in order. A bad one raises `RowError`.
+
+        The options are those of `DecideTask`. Each of the `examples` has a `state` and its `gold`.
+        """
+        task = self._decider.for_one_call(questions, **options)
         row = {task.state_column: state, task.questions_column: questions}
         return self._one(task, row, warn=True)["answers"]
 
@@ -211,7 +230,7 @@ class Scorer:
         """
         if isinstance(task, DecideTask) and task.head is None:
             task = replace(task, head=self._decider.head)
-        chosen = task or self._task
+        chosen = with_examples(task) if task else self._task
 
         def run(rows: pa.Table) -> pa.Table:
             with self._model.in_use():
@@ -225,7 +244,7 @@ class Scorer:
         """`task.prepare` on this model, for callers that gather their own batches."""
         with self._model.in_use():
             self._ready(task)
-            return list(task.prepare(self._model, rows))
+            return list(with_examples(task).prepare(self._model, rows))
 
     def run(self, task: Task[Prepared], rows: Sequence[Prepared]) -> Any:
         """`task.run` on this model: one batch of prepared rows, which share their prefixes."""

@@ -104,6 +104,30 @@ def test_decisions_are_shown_question_by_question(page, scorer):
     assert page.locator("img").count() == 0
 
 
+def test_letters_baselines_and_multi_label_questions_can_be_tried(page, scorer):
+    page.check("#as-given")
+    page.fill("#prompt", "{options}\nAnswer:")
+    page.fill("#candidates", "late\nlost")
+    page.fill("#baseline", "N/A")
+    page.check("#letters")
+    run(page)
+    asked = {"letters": True, "rotations": "all"}
+    scores = scorer.score("{options}\nAnswer:", ["late", "lost"], baseline="N/A", **asked)
+    assert percentages(page) == pytest.approx([100 * s.probability for s in scores], abs=0.1)
+    expect(page.locator("#results")).to_contain_text(f"{scores.consistency:.0%} of the orders")
+
+    page.get_by_role("button", name="Decisions").click()
+    questions = [{"type": "multi", "question": "Tags?", "options": ["late", "lost", "paid"]}]
+    page.fill("#questions", json.dumps(questions))
+    page.uncheck("#blank")
+    page.check("#lettered")
+    run(page)
+    [answer] = scorer.decide(page.input_value("#state"), questions, baseline="none", **asked)
+    shares = [100 * share for share in answer["distribution"].values()]
+    assert percentages(page) == pytest.approx(shares, abs=0.1)
+    assert page.locator(".best").count() == len(answer["values"])
+
+
 def test_a_refusal_names_its_culprit_in_the_pages_own_numbering(page):
     long, nearly = "word " * 600, "q" * 500
     asked = [{"type": "boolean", "question": text} for text in ("Late?", long)]

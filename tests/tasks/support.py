@@ -9,6 +9,16 @@ from tests.support import CASES
 
 AUDIO_MODEL = str(CASES / "audio_tiny")
 AUDIO_SHAPE = {"num_audio_codebook": 4, "audio_mask_id": 16}
+PRIMER = """\
+Text: "The train to Leeds left an hour late."
+Question: What is the topic?
+Answer: late train
+
+Text: "Could you send me the recipe for that soup?"
+Question: What is asked for?
+Answer: soup recipe
+
+"""
 INSTRUCTIONS = [
     {"instruction": "Which team should answer?", "response": "The billing team."},
     {"instruction": "Is the parcel late? {yes}", "response": "yes"},

@@ -7,6 +7,7 @@ from dataclasses import astuple, replace
 from datetime import datetime
 from typing import Any
 
+from prefixscore._batch.baseline import with_sample_baseline
 from prefixscore._batch.executor import Executor, Workers
 from prefixscore._batch.grouping import Grouping, grouping_hint
 from prefixscore._batch.options import JobOptions
@@ -75,6 +76,7 @@ def run_job(
         if pending != []:
             if options.overwrite:
                 output.remove_temporaries()
+            in_order = inputs
             if options.group_prefixes:
                 inputs = Grouping(inputs, task.prompt_columns(), output, manifest).rows(workers)
             executor, workload = workers.executor, Workload(inputs, model, task, workers)
@@ -95,6 +97,7 @@ def run_job(
             output.remove([SUCCESS])
             output.write(MANIFEST, manifest.to_json())
             plan = Plan(inputs, output, manifest, pinned, task)
+            plan = with_sample_baseline(plan, in_order, executor)
             on_progress(totals, inputs.rows)
             parts = pending or list(range(manifest.parts))
             manifest = _run_parts(plan, parts, executor, totals, on_progress)
@@ -115,7 +118,7 @@ def _describe(
     inputs: Inputs, digests: list[str], model: Model, task: Task[Any], options: JobOptions
 ) -> Manifest:
     """The job as it is asked for. Its parts and an automatic dtype depend on where it runs."""
-    names = "split", "no_header", "limit", "group_prefixes"
+    names = "split", "no_header", "limit", "sample", "group_prefixes"
     reading = {name: getattr(options, name) for name in names}
     return Manifest(
         task=task.name,
@@ -123,12 +126,7 @@ def _describe(
         dtype=model.options.dtype,
         settings=json.loads(json.dumps(task.identity() | reading)),
         inputs=[
-            {
-                "path": str(scanned.file.location),
-                "rows": scanned.shard.rows,
-                "sha256": digest,
-                "encoding": scanned.shard.encoding,
-            }
+            {"path": str(scanned.file.location), "sha256": digest, **scanned.shard.described()}
             for scanned, digest in zip(inputs.files, digests, strict=True)
         ],
         columns={field.name: str(field.type) for field in list(inputs.schema)[:-1]},

@@ -17,6 +17,7 @@ from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._inputs.scan import Inputs, RowReader
+from prefixscore._labels.asking.sampled import SampledTotals
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
 from prefixscore._table.schedules import Overlapped
@@ -91,7 +92,8 @@ class PartScorer(Scorer):
     def __call__(self, parcel: pa.Table) -> pa.Table:  # type: ignore[override]
         part, started = part_of(parcel), time.time()
         table = super().__call__(pa.ipc.open_stream(parcel["rows"][0].as_buffer()).read_all())
-        self._output.write_part(self._manifest, part, table)
+        if not isinstance(self._task, SampledTotals):  # which precedes the job's parts
+            self._output.write_part(self._manifest, part, table)
         totals = totals_of(self._task, table)
         totals.method, totals.started = self._model.method, started
         totals.notes = self._model.notes

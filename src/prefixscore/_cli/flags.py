@@ -35,6 +35,8 @@ _WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
     "chat_options": ("--chat-option", list[str] | None, "KEY=JSON", _chat_options),
     "chat_template": ("--chat-template", str | None, "FILE", lambda path: read_text(path, None)),
     "gold_labels": ("--gold-labels", str | None, "A,B,...", parse_labels),
+    "examples": ("--examples", str | None, "FILE", str),
+    "rotations": ("--rotations", str | None, "N|all", str),
 }
 # A newline is hard to type in a shell, so these options take `\n` and `\t`.
 _WITH_ESCAPES = ("template", "baseline", "candidate", "candidate_prefix", "candidate_suffix")

@@ -95,6 +95,7 @@ class ServedModel:
             "scores": info.gives_log_probs,
             "decides": not self._ranks_only,
             "head": self.head_name is not None,
+            "baseline": None if self.head_name else self.decider.baseline or "blank",
             "examples": self.decider.known_questions(),
             "context": info.context,
             "mode": info.mode,
@@ -115,7 +116,9 @@ class ServedModel:
                     options = replace(options, compile="on")  # now, while no request waits
                 self._ranks_only = model.kind.is_classifier
                 if not self._is_alone and (self.decider.head or model.kind.agentjev_weights):
-                    self.decider = replace(self.decider, list_options=False)  # it is for the others
+                    self.decider = DecideTask(
+                        head=self.decider.head
+                    )  # the prompt is for the others
                 task = RerankTask() if self._ranks_only else self.decider
                 scorer = ServedScorer(task=task, **asdict(options))
         except Exception as error:
@@ -132,7 +135,7 @@ class Catalog:
     def __init__(self, endpoint: Endpoint, metrics: Metrics) -> None:
         self.options = endpoint.options
         first, *others = endpoint.models
-        zero_shot = DecideTask(list_options=endpoint.options.list_options)
+        zero_shot = endpoint.options.zero_shot()
         served = partial(ServedModel, metrics=metrics, is_alone=not others)
         self.models = [served(first, replace(zero_shot, head=endpoint.options.head))]
         self.models += [served(options, zero_shot) for options in others]

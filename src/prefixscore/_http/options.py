@@ -4,11 +4,13 @@ import ipaddress
 import os
 import socket
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from prefixscore._errors import UsageError
 from prefixscore._model import ModelOptions
 from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share
 from prefixscore._options import Options, option
+from prefixscore.tasks import DecideTask
 
 API_KEY_VARIABLE = "PREFIXSCORE_API_KEY"
 
@@ -36,6 +38,14 @@ class RequestLimits(Options):
 class ServeOptions(Options):
     head: str | None = option(None, help="A head from `prefixscore fit`, for the first model.")
     list_options: bool = option(False, help="Show the options in a zero-shot decision's prompt.")
+    template: str | None = option(
+        None, help="A zero-shot prompt of your own, with {state}, {question} and {options}."
+    )
+    letters: bool = option(False, help="Zero-shot decisions list the options, and score letters.")
+    rotations: int | str | None = option(None, help="With --letters, how many orders to average.")
+    baseline: Literal["blank", "none"] | None = option(
+        None, help="What zero-shot decisions subtract. Default: blank."
+    )
     no_key: bool = option(False, help="Allow an address other than loopback with no API key.")
     allow_chat_templates: bool = option(False, help="Run a Jinja template that a client sends.")
     trace: bool = option(False, help="Keep the latest calls, at /api/backend-traces.")
@@ -45,6 +55,11 @@ class ServeOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_gpu_share(self.gpus_per_actor)
+        self.zero_shot()  # refuses bad options
+
+    def zero_shot(self) -> DecideTask:
+        names = "list_options", "template", "letters", "rotations", "baseline"
+        return DecideTask(**{name: getattr(self, name) for name in names})
 
 
 def api_key_from_environment() -> str | None:

@@ -1,6 +1,7 @@
 """All of an INPUT, checked before any work starts, as one run of rows cut into parts."""
 
 import logging
+import random
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -22,6 +23,7 @@ from prefixscore._inputs.formats.webdataset import scan_tar
 from prefixscore._inputs.layouts import Layout, find_layout
 from prefixscore._inputs.locations import InputFile, Location
 from prefixscore._inputs.options import InputOptions
+from prefixscore._inputs.sampling import SampledShard
 from prefixscore._inputs.splits import chosen_splits
 from prefixscore._inputs.spread import Spread, in_threads
 from prefixscore._inputs.watching import Stamp, reading, watching
@@ -79,6 +81,18 @@ class Inputs:
             return f"rows {start} to {stop} of {begins}"
         return f"row {start} of {begins} to row {stop} of {ends}"
 
+    def sampled(self, count: int, seed: object) -> "Inputs":
+        """That many of its rows at most, in their order. A file that has none is left out."""
+        if count >= self.rows:
+            return self
+        drawn = np.sort(random.Random(f"rows {seed}").sample(range(self.rows), count))
+        by_file, files = np.split(drawn, np.searchsorted(drawn, self.starts[1:-1])), []
+        for scanned, start, picks in zip(self.files, self.starts, by_file, strict=False):
+            if len(picks):
+                shard = SampledShard.of(scanned.shard, picks - start, start, self.schema.names[-2])
+                files.append(replace(scanned, shard=shard))
+        return Inputs(files, self.schema)
+
     def tables(self) -> Iterator[pa.Table]:
         """All the rows, some at a time."""
         reader = RowReader(self)
@@ -95,7 +109,7 @@ class Inputs:
                 if name not in table.column_names:
                     repeated = pa.repeat(pa.scalar(value, pa.string()), len(table))
                     table = table.append_column(name, repeated)
-            if source_row not in table.column_names:  # sorted rows have theirs
+            if source_row not in table.column_names:  # sorted and sampled rows have theirs
                 table = table.append_column(source_row, [np.arange(start, start + len(table))])
             start += len(table)
             yield conform(table, self.schema)
@@ -177,7 +191,8 @@ def scan_inputs(
         check_columns(task.for_columns(names), scanned.schema, where)
         check_unused(added.names, names, where)
     schema = unify((scanned.schema for scanned in files), exact=wanted.exact)
-    return Inputs(files, pa.schema([*schema, *added, (READ_ERROR, pa.string())]))
+    inputs = Inputs(files, pa.schema([*schema, *added, (READ_ERROR, pa.string())]))
+    return inputs.sampled(wanted.sample, task.seed) if wanted.sample else inputs
 
 
 def _wanted(task: Task[Any], options: InputOptions, spelt: Collection[str]) -> Wanted:

@@ -149,7 +149,8 @@ class FinishedJob:
     def row_numbers(self, table: pa.Table) -> list[int]:
         """Where each row is in the whole input."""
         inputs = self.manifest.inputs
-        starts = np.array([0, *accumulate(file["rows"] for file in inputs)])
+        read = [0, *accumulate(file["rows"] for file in inputs)]
+        starts = np.array([file.get("first_row", read[n]) for n, file in enumerate(inputs)])
         files = pc.index_in(self.added(table, "source_file"), pa.array(f["path"] for f in inputs))
         return (starts[files.to_numpy()] + self.added(table, "source_row").to_numpy()).tolist()
 

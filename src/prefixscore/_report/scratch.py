@@ -61,4 +61,5 @@ class Shelf:
 
     def _read(self, table: str, key: int | bytes) -> Any:
         query = f"SELECT value FROM {table} WHERE key = ?"
-        return pickle.loads(self._database.execute(query, (key,)).fetchone()[0])
+        found = self._database.execute(query, (key,)).fetchone()
+        return found and pickle.loads(found[0])

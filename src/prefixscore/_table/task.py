@@ -41,6 +41,7 @@ class Task(Options, ABC, Generic[Prepared]):
 
     column_prefix: str = option("", help="Put this before the name of every added column.")
     max_row_mb: float = option(64, minimum=0, help="A larger row fails, and is not tokenised.")
+    seed: int = option(0, help="Another seed makes other draws, such as the rows of --sample.")
 
     @abstractmethod
     def required_columns(self) -> list[tuple[str, ...]]:

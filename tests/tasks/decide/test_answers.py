@@ -1,5 +1,7 @@
 """What holds with a head and without one."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -11,7 +13,9 @@ from prefixscore import RowError, Scorer
 from prefixscore.tasks import DecideTask
 from prefixscore.tasks._decide.answers import decide_requests
 from tests.support import eager_log_probs, read_cases, save_model, tiny_module, tiny_tokenizer
+from tests.tasks.support import PRIMER
 
+PLAIN = PRIMER + 'Text: "S"\nQuestion: Q?\n'
 STATE = "The parcel is late."
 QUESTIONS = read_cases("decisions.jsonl")[0]["questions"]
 OPTIONS = {"a": "no", "b": "no idea", "c": "yes", "d": "a refund", "e": "no\nnever"}
@@ -21,8 +25,10 @@ def close(answer):
     return pytest.approx(answer["distribution"], abs=1e-4)
 
 
-def paths_of(decider, state, questions):
-    [request] = decider.prepare(decider._decider, [{"state": state, "questions": questions}])
+def paths_of(decider, state, questions, **options):
+    [request] = decider.prepare(
+        replace(decider._decider, **options), [{"state": state, "questions": questions}]
+    )
     return [[path.tolist() for path in fan.paths()] for fan in request.fans]
 
 
@@ -80,7 +86,7 @@ def test_a_long_state_is_read_once_for_five_questions(folder, agentjev, tiny_mod
     fresh = Scorer(agentjev.info.name if folder == "head" else tiny_model)
     state = "~" * 400
     assert len(fresh._model.tokenizer.encode([state])[0]) == 400
-    fresh.decide(state, QUESTIONS)
+    fresh.decide(state, QUESTIONS, baseline="none")
     assert 400 < fresh.stats.computed_tokens < fresh.stats.path_tokens / 5
 
 
@@ -107,17 +113,17 @@ def test_a_state_that_gives_nan_fails_alone(tmp_path):
 @pytest.mark.parametrize(
     ("chat", "list_options", "prompt", "reply"),
     [
-        (False, False, "S\n\nQuestion: Q?\nAnswer:", " {}\n"),
-        (False, True, "S\n\nQuestion: Q?\nOptions:\n- no\n- no\\nway\n- yes\nAnswer:", " {}\n"),
+        (False, False, PLAIN + "Answer:", " {}\n"),
+        (False, True, PLAIN + "Options:\n- no\n- no\\nway\n- yes\nAnswer:", " {}\n"),
         (True, False, "user: S\n\nQuestion: Q?<|end|>\nassistant:", " {}<|end|>"),
     ],
 )
-def test_zero_shot_is_the_softmax_of_the_documented_prompt(
+def test_with_no_baseline_an_answer_is_the_softmax_of_the_documented_prompt(
     tmp_path, chat, list_options, prompt, reply
 ):
     module, tokenizer = tiny_module(initializer_range=0.05), tiny_tokenizer()
     tokenizer.chat_template = tokenizer.chat_template if chat else None
-    task = DecideTask(list_options=list_options)
+    task = DecideTask(list_options=list_options, baseline="none")
     scorer = Scorer(save_model(tmp_path, module, tokenizer), task=task)
     [answer] = scorer.decide("S", [{"question": "Q?", "options": ["yes", "no\nway", "no"]}])
 
@@ -127,17 +133,17 @@ def test_zero_shot_is_the_softmax_of_the_documented_prompt(
     assert found == pytest.approx(totals.log_softmax(0).numpy(), abs=1e-3)
 
 
-def test_no_zero_shot_path_is_a_prefix_of_another(scorer):
-    [paths] = paths_of(scorer, STATE, [{"question": "Well?", "options": OPTIONS}])
+def test_with_no_baseline_no_path_is_a_prefix_of_another(scorer):
+    [paths] = paths_of(scorer, STATE, [{"question": "Well?", "options": OPTIONS}], baseline="none")
     assert not any(a is not b and b[: len(a)] == a for a in paths for b in paths)
 
 
 def test_an_option_that_starts_another_keeps_only_what_that_one_leaves(scorer):
     options = ["no", "no<|end|> idea", "yes"]  # an end of turn inside one, so that they nest
-    [paths] = paths_of(scorer, STATE, [{"question": "Well?", "options": options}])
+    [paths] = paths_of(scorer, STATE, [{"question": "Well?", "options": options}], baseline="none")
     totals = np.array([sum(eager_log_probs(tiny_module(), path, 1)) for path in paths])
     shorter, longer, other = np.exp(totals - totals.max())
-    [answer] = scorer.decide(STATE, [{"question": "Well?", "options": options}])
+    [answer] = scorer.decide(STATE, [{"question": "Well?", "options": options}], baseline="none")
     expected = np.array([shorter - longer, longer, other]) / (shorter + other)
     assert list(answer["distribution"].values()) == pytest.approx(expected, rel=1e-3)
 
@@ -145,7 +151,8 @@ def test_an_option_that_starts_another_keeps_only_what_that_one_leaves(scorer):
 def test_a_whole_reply_beats_its_first_word(smollm_instruct):
     options = ["The", "The capital of France is Paris."]
     question = {"question": "What is the capital of France?", "options": options}
-    assert smollm_instruct.decide("A quiz.", [question])[0]["description"] == options[1]
+    [answer] = smollm_instruct.decide("A quiz.", [question], baseline="none")
+    assert answer["description"] == options[1]
 
 
 def test_a_table_holds_every_field_in_one_struct(agentjev):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from types import GenericAlias
 from typing import Any, get_origin, get_type_hints
@@ -16,7 +16,7 @@ from prefixscore._text.escapes import expand_escapes
 FORMAT_VERSION = 4
 """Before 4, no file has a checksum and there are no `rules`. Before 3 there is no `began` and no
 summary, and every input is hashed whole. Version 1 has no `kernel` and no `encoding`."""
-RULES = 1
+RULES = 2
 """Raise this with any change to what a row's results are. No job is finished under other rules."""
 _TYPED = "template", "baseline", "candidate"
 _FROM_FILES = {"candidates": "candidates_file", "questions": "questions_file"}
@@ -33,7 +33,8 @@ class Manifest:
     """It is "half" only until the first actor has loaded the model, so before any part."""
     settings: dict[str, Any]
     inputs: list[dict[str, Any]]
-    """Each file's `path`, `rows`, `sha256` and, for text, `encoding`, in order."""
+    """Each file's `path`, `rows`, `sha256` and, for text, `encoding`, in order. Under --sample,
+    `rows` are those drawn, `sample` is their digest, and `first_row` is where the file starts."""
     columns: dict[str, str]
     rows_per_part: int
     mode: str | None = None
@@ -41,6 +42,8 @@ class Manifest:
     kernel: str | None = None
     began: str | None = None
     """The local time that chat templates print."""
+    baseline: list[list[float]] = field(default_factory=list)
+    """Of `--baseline sample`: for each question, each label's mean log-probability."""
     format_version: int = FORMAT_VERSION
     rules: int = RULES
 
@@ -89,6 +92,8 @@ class Manifest:
             identity.append(self.began[:10])
         if self.rules:
             identity.append(self.rules)
+        if self.baseline:
+            identity.append(self.baseline)
         text = json.dumps(identity, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -138,7 +143,11 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
     is_half = stored.dtype in ("float16", "bfloat16")
     if asked.dtype not in ("auto", stored.dtype, *["half"] * is_half):
         yield _changed("--dtype", stored.dtype, asked.dtype)
-    yield from _changes(stored.settings, asked.settings, lambda n: flag(_FROM_FILES.get(n, n)))
+    settings = stored.settings
+    if (drawn := asked.settings.get("examples")) and settings.get("examples") not in (None, drawn):
+        yield "--examples gives another draw"
+        settings = settings | {"examples": drawn}  # too long to quote
+    yield from _changes(settings, asked.settings, lambda n: flag(_FROM_FILES.get(n, n)))
     before, now = ({file["path"]: file for file in m.inputs} for m in (stored, asked))
     for path in sorted(before.keys() | now.keys()):
         if path not in before or path not in now:
@@ -147,8 +156,8 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
             yield f"the input {path} has changed"
         else:
             for key, stored_value in before[path].items():
-                if stored_value != now[path][key]:
-                    yield _changed(f"the {key} of {path}", stored_value, now[path][key])
+                if stored_value != now[path].get(key):
+                    yield _changed(f"the {key} of {path}", stored_value, now[path].get(key))
     if all(file.items() <= now.get(path, {}).items() for path, file in before.items()):
         yield from _changes(stored.columns, asked.columns, "the column {}".format)
 

@@ -11,6 +11,7 @@ import typer
 
 from prefixscore._batch.store.summary import aligned, method_lines
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.examples import with_examples
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import scan_inputs
@@ -40,9 +41,11 @@ def verify(
     """Compare this model's scores with one plain float32 forward for each candidate."""
     table = _built_in_rows()
     if source:
-        reading = replace(reading, limit=reading.limit or rows)
+        task = with_examples(task, reading)
+        reading = reading if reading.sample else replace(reading, limit=reading.limit or rows)
         inputs = scan_inputs(parse_location(source), task, options=reading)
         table = pa.concat_tables(inputs.tables())
+    task = task.for_columns(table.column_names)
     _compare(model, replace(task, top_k=None), table)
 
 

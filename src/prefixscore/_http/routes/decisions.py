@@ -14,8 +14,10 @@ from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.scorer import ServedScorer
+from prefixscore._labels.asking.letters import order_count
 from prefixscore._table.task import Result
-from prefixscore.tasks._decide.questions import parse_questions, parse_state
+from prefixscore.tasks import DecideTask
+from prefixscore.tasks._decide.questions import MULTI, Question, parse_questions, parse_state
 
 # The task checks these values itself, so that its messages are the same everywhere.
 Content = SkipValidation[str | dict[str, Any] | list[Any]]
@@ -47,31 +49,47 @@ def counting_options(limits: RequestLimits) -> Any:
 
 
 async def decide(
-    served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: RequestLimits
+    served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: RequestLimits, **options: Any
 ) -> Decided:
-    """Answer each state's questions. An error begins with the state's key."""
+    """Answer each state's questions. An error begins with the state's key.
+
+    The `options` replace those of the server's task.
+    """
+    sizes.check_messages("examples", options.get("examples"), limits)
     jobs: dict[str, Job] = {}
 
     def prepare(scorer: ServedScorer) -> list[Job]:
-        states, characters = {}, 0
+        states, tasks, characters = {}, {}, 0
         for place, (given_state, given_questions) in asked.items():
             with reworded(place, RowError, to=RowError):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
-            for question in (part for whole in questions for part in whole.parts()):
-                options, described = len(question.keys), sum(map(len, question.descriptions))
-                listed = described if served.decider.list_options else 0
-                characters += (len(state) + len(question.text) + listed) * options + described
+            tasks[place] = task = served.decider.for_one_call(given_questions, **options)
+            characters += sum(_characters(task, len(state), question) for question in questions)
             sizes.check_characters("questions", characters, limits)
             states[place] = state
         for place in sorted(states, key=lambda key: -len(states[key])):  # the likeliest to fail
             row = {"state": states[place], "questions": asked[place][1]}
             with reworded(place, RowError, to=RowError):
-                request = or_raise(*scorer.prepare(served.decider, [row]))
+                request = or_raise(*scorer.prepare(tasks[place], [row]))
             jobs[place] = Job(served.decider, request, request.fans)
         return [jobs[place] for place in asked]
 
     decisions, tokens = await served.answer(prepare)
     return Decided(decisions, tokens, sum(job.cost for job in jobs.values()))
+
+
+def _characters(task: DecideTask, state: int, question: Question) -> int:
+    """About how many all its paths have, found without writing any of them."""
+    paths, described = len(question.keys), sum(map(len, question.descriptions))
+    asked = len(question.text) + len(task.template or "")
+    if question.type == MULTI:
+        asked += max(question.text.count("{option}"), 1) * described // paths
+        paths *= 2 * order_count(2, task.rotations)
+    else:
+        asked += described * bool(task.list_options or task.letters or task.template)
+        paths *= order_count(paths, task.rotations)
+    examples = task.examples if isinstance(task.examples, list) else []
+    return (state + sizes.length_of(examples) + asked * (1 + len(examples))) * paths + described
 
 
 def confidence(kind: str, shares: Sequence[float]) -> float:

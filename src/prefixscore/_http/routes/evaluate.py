@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
-from prefixscore._http.routes.bodies import Lenient, example
+from prefixscore._http.routes.bodies import Asking, Lenient, example
 from prefixscore._http.routes.decisions import Content, counting_options, decide
 from prefixscore.tasks import DecideTask
 
@@ -31,7 +31,7 @@ class Asked(Lenient):
     questions: list[SkipValidation[Question]] | None = None
 
 
-class EvaluateBody(Asked):
+class EvaluateBody(Asked, Asking):
     """Either `state` and `questions`, or several of those under `requests`."""
 
     model_config = example(
@@ -40,6 +40,7 @@ class EvaluateBody(Asked):
     )
 
     model: str | None = None
+    baseline: Literal["blank", "none"] | None = None
     requests: Annotated[list[Asked], Field(min_length=1, fail_fast=True)] | None = None
 
 
@@ -85,7 +86,9 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         }
         common = body.unknown_fields(DecideTask) if body.requests else []
         ignored = [common + request.unknown_fields(DecideTask) for request in requests]
-        decided = await decide(served, asked, limits)
+        given = {name: getattr(body, name) for name in ("baseline", *Asking.model_fields)}
+        options = {name: value for name, value in given.items() if value is not None}
+        decided = await decide(served, asked, limits, **options)
 
         found, tokens = decided.decisions, decided.tokens
         answers = [answer for made in found for answer in made["answers"]]

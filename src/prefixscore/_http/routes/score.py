@@ -14,18 +14,20 @@ from prefixscore._http.batcher import Job
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
-from prefixscore._http.routes.bodies import Lenient, example
+from prefixscore._http.routes.bodies import Asking, Lenient, example
 from prefixscore._http.scorer import ServedScorer
 from prefixscore._http.threads import in_thread
+from prefixscore._labels.asking.letters import order_count
 from prefixscore.tasks import ScoreTask
+from prefixscore.tasks._score.task import lone_row_options
 
 # The task checks these values itself, so that its messages are the same everywhere.
 TextOrIds = SkipValidation[str | list[int]]
-_TASK_OPTIONS = {"top_k", "top_logprobs", "normalize", "truncate"}
+_TASK_OPTIONS = {"top_k", "top_logprobs", "normalize", "truncate", "shots", "letters", "rotations"}
 _TASK_OPTIONS |= {"chat", "end_turn", "system", "chat_options", "chat_template"}
 
 
-class ScoreBody(Lenient):
+class ScoreBody(Lenient, Asking):
     model_config = example(prompt="The capital of Italy is", candidates=[" Rome", " Paris"])
 
     model: str | None = None
@@ -72,6 +74,7 @@ class ScoreReply(TypedDict):
     model: str
     candidates: list[Candidate]
     best: int
+    consistency: NotRequired[float]
     warnings: list[str]
     usage: Stats
 
@@ -101,7 +104,7 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
                 sizes.check_reply("candidates", body.candidates, rivals, scorer.tokenizer, limits)
             task = ScoreTask(
                 token_logprobs=body.lists_tokens,
-                baseline=None if body.baseline is None else "{baseline}",
+                **lone_row_options(body.baseline, body.examples, body.candidates),
                 **body.model_dump(include=_TASK_OPTIONS, exclude_none=True, warnings=False),
             )
             request = or_raise(*scorer.prepare(task, [dict(body)]))
@@ -117,6 +120,8 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
                 "warnings": [*result["warnings"], *ignored],
                 "usage": usage,
             }
+            if body.rotations:
+                found["consistency"] = result["consistency"]
             return Response(to_json(found), media_type="application/json")
 
         return await in_thread(reply) if body.lists_tokens else reply()
@@ -130,13 +135,26 @@ def _check_size(body: ScoreBody, limits: RequestLimits) -> None:
     around = body.system, body.tools, body.chat_options, body.chat_template
     shared = sum(map(sizes.length_of, around)) * len(body.candidates)
     shared += sum(map(sizes.length_of, body.candidates))
-    characters = 0
+    characters, listed = 0, sum(map(sizes.length_of, body.candidates)) + 4 * len(body.candidates)
+    sizes.check_messages("examples", body.examples, limits)
+    for solved in body.examples or ():
+        if body.chat:
+            sizes.check_messages("examples", solved.get("prompt"), limits)
+        own, listings = sizes.length_of([solved]), _listings(solved.get("prompt"), body)
+        shared += (own + (own + listed) * listings) * len(body.candidates) + listed
     for field, prompt in prompts.items():
         if body.chat:
             sizes.check_messages(field, prompt, limits)
         if prompt is not None:
-            characters += sizes.length_of(prompt) * len(body.candidates) + shared
+            length = sizes.length_of(prompt) + listed * _listings(prompt, body)
+            characters += length * len(body.candidates) + shared
+    characters *= order_count(len(body.candidates), body.rotations)
     sizes.check_characters("candidates", characters, limits)
+
+
+def _listings(prompt: object, body: ScoreBody) -> int:
+    """How often the options are written into it."""
+    return prompt.count("{options}") if body.letters and isinstance(prompt, str) else 0
 
 
 def _candidate(score: Any, body: ScoreBody) -> Candidate:
@@ -145,7 +163,7 @@ def _candidate(score: Any, body: ScoreBody) -> Candidate:
         score |= {"log_prob": 0.0, "length_normalized_log_prob": 0.0}
     names = ["log_prob", "num_tokens", "probability", "is_greedy"]
     names += ["length_normalized_log_prob"] * bool(body.length_normalize)
-    names += ["baseline_log_prob"] * (body.baseline is not None)
+    names += ["baseline_log_prob"] * (body.baseline not in (None, "none"))
     found: Any = {name: score[name] for name in names + ["tokens"] * body.lists_tokens}
     for token in found.get("tokens") or ():
         if not token.get("top_logprobs"):

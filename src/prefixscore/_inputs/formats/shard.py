@@ -52,6 +52,10 @@ class Shard(ABC):
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         """The rows from `start` on. A `READ_ERROR` column may mark those that are unreadable."""
 
+    def described(self) -> dict[str, Any]:
+        """What a job's manifest says of it."""
+        return {"rows": self.rows, "encoding": self.encoding}
+
     def table(self, columns: Iterable[Sequence[Any]]) -> pa.Table:
         """From the values of each of its columns, and last those of `READ_ERROR`."""
         schema = self.schema.append(pa.field(READ_ERROR, pa.string()))

@@ -39,7 +39,7 @@ def aligned(job: FinishedJob, other: FinishedJob) -> Iterator[_Pairing]:
 
     def pairs(table: pa.Table) -> Iterator[RowPair]:
         for number, sums, ours in _rows(job, table, compared):
-            other_sums, shelved = shelf.get(number)
+            other_sums, shelved = shelf.get(number) or ((None,), [])  # another --sample lacks it
             theirs = [Observation._make((*own, shelf.shared(key))) for key, own in shelved]
             if sums[0] != other_sums[0] or (sums != other_sums and _offers_differ(ours, theirs)):
                 jobs = f"{job.name} and {other.name}"

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from prefixscore._engine.trie.fans import Fan, branch_counts
+from prefixscore._engine.trie.fans import Fan
 from prefixscore._errors import RowError, check_finite, each
+from prefixscore._labels.asking.orders import CONSISTENCY, Asked
 from prefixscore._model import Model
 from prefixscore._table.task import Result
-from prefixscore._text.nesting import separate_totals
-from prefixscore._text.rule import NO_START, EncodedRow
 from prefixscore.tasks._decide.head_files import HeadFiles
 from prefixscore.tasks._decide.questions import Question
+from prefixscore.tasks._decide.zero_shot import Found, zero_shot_answers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,8 +34,13 @@ class DecideRequest:
     questions: list[Question]
     fans: list[Fan]
     head: HeadFiles | None = None
-    prompts: Sequence[EncodedRow] = ()
-    """Without a head: the same paths, as one row for each part."""
+    prompts: Sequence[Asked] = ()
+    """Without a head: the same paths, by part."""
+    rotates: bool = False
+
+    @property
+    def asked(self) -> Sequence[Asked]:
+        return () if self.head else self.prompts
 
     @property
     def parts(self) -> list[Question]:
@@ -46,7 +52,7 @@ class DecideRequest:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.warnings))
+        return list(dict.fromkeys(text for prompt in self.prompts for text in prompt.row.warnings))
 
 
 def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
@@ -57,25 +63,15 @@ def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> Iterator
         found[head] = iter(
             _with_head(model, head, alike)
             if head
-            else zero_shot_distributions(model, [p for request in alike for p in request.prompts])
+            else zero_shot_answers(model, [one for request in alike for one in request.prompts])
         )
-    own = (list(islice(found[request.head], len(request.fans))) for request in requests)
+    own = (list(islice(found[request.head], len(request.parts))) for request in requests)
     return each(partial(_decision, model), requests, own)
 
 
-def zero_shot_distributions(model: Model, prompts: Sequence[EncodedRow]) -> list[Distribution]:
+def zero_shot_distributions(model: Model, prompts: Sequence[Asked]) -> list[Distribution]:
     """A question that the model fails on gets NaN."""
-    fans = [prompt.fan for prompt in prompts]
-    totals = separate_totals(fans, model.engine.score(fans)) if fans else np.empty(0)
-    return list(map(_softmax, prompts, np.split(totals, np.cumsum(branch_counts(fans)))))
-
-
-def _softmax(prompt: EncodedRow, totals: np.ndarray) -> Distribution:
-    if not np.isfinite(totals).all():
-        return [np.nan]
-    shares = np.zeros(len(prompt.starts))
-    shares[prompt.starts != NO_START] = np.exp(totals - np.logaddexp.reduce(totals))
-    return shares.tolist()
+    return [found.distribution for found in zero_shot_answers(model, prompts)]
 
 
 def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequence["Tensor"]:
@@ -91,38 +87,33 @@ def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
     return model.keep(files, lambda: load_head(files, width).to(model.device))
 
 
-def _with_head(
-    model: Model, files: HeadFiles, requests: Sequence[DecideRequest]
-) -> list[Distribution]:
+def _with_head(model: Model, files: HeadFiles, requests: Sequence[DecideRequest]) -> list[Found]:
     logits = loaded_head(model, files).infer(candidate_vectors(model, requests))
     kinds = [question.type for request in requests for question in request.parts]
+    drift = _drift_of(model, files) if model.drift.token else 0.0
+    temperatures = [files.temperatures.get(kind, 1.0) for kind in kinds]
     return [
-        (row.double() / files.temperatures.get(kind, 1.0)).softmax(0).tolist()
-        for row, kind in zip(logits, kinds, strict=True)
+        Found((row.double() / temperature).softmax(0).tolist(), drift / temperature)
+        for row, temperature in zip(logits, temperatures, strict=True)
     ]
 
 
-def _decision(model: Model, request: DecideRequest, distributions: list[Distribution]) -> Result:
-    check_finite(np.concatenate(distributions))
-    found = iter(distributions)
-    answers = [q.answer(q.joined(list(islice(found, len(q.parts()))))) for q in request.questions]
-    close = _close_calls(model, request, distributions) if model.drift.token else ()
-    return {"answers": answers, "warnings": [*request.warnings, *close]}
-
-
-def _close_calls(
-    model: Model, request: DecideRequest, distributions: list[Distribution]
-) -> Iterator[str]:
-    for question, fan, shares in zip(request.parts, request.fans, distributions, strict=True):
-        errors: np.ndarray | float
-        if head := request.head:
-            errors = _drift_of(model, head) / head.temperatures.get(question.type, 1.0)
-        else:
-            errors = model.drift.of_totals(fan.branches.lengths)
-        with np.errstate(divide="ignore"):
-            scores = np.log(shares)
-        for warning in model.drift.close_call(scores, errors):
-            yield f"{warning} (question {question.id})"
+def _decision(model: Model, request: DecideRequest, found: list[Found]) -> Result:
+    check_finite(*(one.distribution for one in found))
+    answers, warnings, left = [], request.warnings, iter(found)
+    for question in request.questions:
+        own = list(islice(left, len(question.parts())))
+        answers.append(question.answer(question.joined([one.distribution for one in own])))
+        if request.rotates and question.type != "score":  # whose levels keep their order
+            answers[-1][CONSISTENCY] = fmean(one.consistency for one in own)
+        for one in own if model.drift.token else ():
+            with np.errstate(divide="ignore"):
+                close = model.drift.close_call(np.log(one.distribution), one.errors)
+            warnings += [f"{warning} (question {question.id})" for warning in close]
+    shares = [answer[CONSISTENCY] for answer in answers if CONSISTENCY in answer]
+    return {"answers": answers, "warnings": warnings} | (
+        {CONSISTENCY: fmean(shares)} if shares else {}
+    )
 
 
 def _drift_of(model: Model, files: HeadFiles) -> float:

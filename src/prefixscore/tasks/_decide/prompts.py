@@ -8,10 +8,9 @@ import numpy as np
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.ragged import Ragged
 from prefixscore._errors import RowError, each, or_raise, reworded
+from prefixscore._labels.asking.orders import Asked, Posed, encode_posed
 from prefixscore._model import Model
 from prefixscore._text import rule
-from prefixscore._text.chat import Slot
-from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.questions import Question
 
 _STATE_MARK = "[STATE]"
@@ -21,24 +20,19 @@ def zero_shot_prompts(
     model: Model,
     state: str,
     questions: Sequence[Question],
-    slot_after: Callable[[str], Slot] | None,
-    *,
-    list_options: bool,
-) -> list[EncodedRow]:
-    """For each question, a prompt whose candidates' probabilities are its distribution.
-
-    `slot_after` puts a message through the chat template, if there is one.
-    """
+    pose: Callable[[Question, Question], Posed],
+) -> list[Asked]:
+    """For each part of each question. `pose` takes the question and the part."""
     context = model.limits.context
     model.tokenizer.refuse_huge(state, context, "the state")
     if context and len(state) > context:  # refuse it before it is copied for every candidate
         rule.check_length(len(model.tokenizer.encode([state])[0]), context, "the state has ")
-    asked = each(lambda one: _prompt_and_replies(state, one, slot_after, list_options), questions)
-    requests = []
-    for question, request in zip(questions, model.encode(asked), strict=True):
+    wholes, parts = zip(*((one, part) for one in questions for part in one.parts()), strict=True)
+    prompts = []
+    for question, asked in zip(wholes, encode_posed(model, each(pose, wholes, parts)), strict=True):
         with _naming(question):
-            requests.append(or_raise(request))
-    return requests
+            prompts.append(or_raise(asked))
+    return prompts
 
 
 def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[Fan]:
@@ -58,21 +52,6 @@ def head_fans(model: Model, state: str, questions: Sequence[Question]) -> list[F
             rule.check_tokens(fan, model.limits)
         fans.append(fan)
     return fans
-
-
-def _prompt_and_replies(
-    state: str, question: Question, slot_after: Callable[[str], Slot] | None, list_options: bool
-) -> tuple[str, list[str]]:
-    # One line each, so that the end of the line ends the reply: "no" can lose to "no idea".
-    lines = [text.replace("\r", "\\r").replace("\n", "\\n") for text in question.descriptions]
-    message = f"{state}\n\nQuestion: {question.text}"
-    if list_options:
-        listed = sorted(lines) if question.type == "choice" else lines
-        message += "\nOptions:" + "".join(f"\n- {line}" for line in listed)
-    if not slot_after:
-        return f"{message}\nAnswer:", [f" {line}\n" for line in lines]
-    slot = slot_after(message)
-    return slot.prompt, [line + (slot.end.rstrip() or "\n") for line in lines]
 
 
 def _naming(question: Question) -> AbstractContextManager[None]:

@@ -3,9 +3,9 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -35,6 +35,16 @@ class Question:
     gold: object = None
     """As it was written; only `gold_readings` reads it."""
     gold_labels: Sequence[str] | None = None
+    criteria: Collection[str] = ()
+    """The keys of a boolean that the user has described."""
+
+    @property
+    def replies(self) -> list[str]:
+        """The descriptions as a model with no head reads them. It knows Yes better than TRUE."""
+        if self.type != "boolean":
+            return self.descriptions
+        own = zip(self.keys, self.descriptions, ("Yes", "No"), strict=True)
+        return [text if key in self.criteria else usual for key, text, usual in own]
 
     def parts(self) -> list["Question"]:
         """What the model is asked: for `multi`, a boolean about each option, or else itself."""
@@ -175,7 +185,14 @@ def _parse_question(fields: object, index: int) -> Question:
             if (twice := _repeated(values)) is not None:
                 raise ValueError(f"the {what} {twice!r:.60} is used twice")
     has_own_keys = kind == "boolean" or (kind != "score" and isinstance(fields["options"], Mapping))
-    return Question(name, kind, text, keys, descriptions, has_own_keys, fields.get("gold"))
+    question = Question(name, kind, text, keys, descriptions, has_own_keys, fields.get("gold"))
+    if kind != "boolean":
+        return question
+    described = [_as_key(k) for k, value in fields.get("criteria", {}).items() if value is not None]
+    question = replace(question, criteria=described)
+    if (twice := _repeated(question.replies)) is not None:
+        raise RowError(f"bad question: question {name!r:.60}: {twice!r} describes both answers")
+    return question
 
 
 def _candidates(kind: object, fields: Mapping[str, Any]) -> list[tuple[str, object]]:

@@ -2,34 +2,38 @@
 
 import json
 import os
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
 from prefixscore._errors import RowError, UsageError, each
+from prefixscore._labels.asking.baseline import SAMPLE
+from prefixscore._labels.asking.examples import Draw, Example
+from prefixscore._labels.asking.orders import CONSISTENCY, Asked, Posed
+from prefixscore._labels.asking.task import AskingTask
 from prefixscore._labels.counts import PICKED, count_label
 from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
 from prefixscore._labels.summary import question_lines, question_metrics
 from prefixscore._model import Model
-from prefixscore._options import option
+from prefixscore._options import flag, option
 from prefixscore._table.cells import as_python, is_absent
 from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Prepared, Result, Row
-from prefixscore._text.chat import Slot
 from prefixscore._text.nested import parse_nested
-from prefixscore._text.rule import EncodedRow
 from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
 from prefixscore.tasks._decide.head_files import HeadFiles, built_in_head, read_head_folder
 from prefixscore.tasks._decide.judging import judge_answer, read_answer
 from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
 from prefixscore.tasks._decide.questions import (
+    MULTI,
     Answer,
     Question,
     lone_question,
@@ -37,6 +41,7 @@ from prefixscore.tasks._decide.questions import (
     parse_state,
 )
 from prefixscore.tasks._decide.scope import check_scope, example_question
+from prefixscore.tasks._decide.zero_shot import Wording
 
 _ANSWER = {
     "id": pa.string(),
@@ -51,6 +56,7 @@ _ANSWER = {
     "score": pa.float64(),
     "level": pa.int32(),
     "legend": pa.list_(pa.string()),
+    CONSISTENCY: pa.float64(),
 }
 
 
@@ -115,7 +121,7 @@ class QuestionsTask(GoldTask[Prepared]):
         return [(name,) for name in (self.state_column, asked, self.gold_column) if name]
 
     def optional_columns(self) -> list[str]:
-        return [TOOLS]
+        return [*super().optional_columns(), TOOLS]
 
     def check(self, model: Model) -> None:
         checkpoint = model.checkpoint
@@ -131,14 +137,23 @@ class QuestionsTask(GoldTask[Prepared]):
 
     def _zero_shot(
         self, model: Model, row: Row, state: str, questions: list[Question]
-    ) -> list[EncodedRow]:
-        chat = self._chat(model)
+    ) -> list[Asked]:
+        """For each part of each question."""
+        chat, wording = self._chat(model), self._wording
+        slot_after = partial(chat.slot, tools=row.get(TOOLS)) if self._has_template(model) else None
 
-        def slot_after(message: str) -> Slot:
-            return chat.slot([{"role": "user", "content": message}], row.get(TOOLS))
+        def posed(whole: Question, part: Question) -> Posed:
+            return wording.posed(state, whole, part, self._draw_of(row, whole), slot_after)
 
-        chats = slot_after if self._has_template(model) else None
-        return zero_shot_prompts(model, state, questions, chats, list_options=self.list_options)
+        return zero_shot_prompts(model, state, questions, posed)
+
+    @cached_property
+    def _wording(self) -> Wording:
+        names = [own.name for own in fields(Wording) if hasattr(self, own.name)]
+        return Wording(**{name: getattr(self, name) for name in names})
+
+    def _draw_of(self, row: Row, question: Question) -> Draw | None:
+        return None
 
     def _questions_of(self, row: Row) -> list[Question]:
         return self._fixed_questions or parse_questions(row[self.questions_column])
@@ -187,17 +202,50 @@ class QuestionsTask(GoldTask[Prepared]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecideTask(QuestionsTask[DecideRequest]):
+class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
     """Adds `answers` to rows of a state and its questions."""
 
     name = "decide"
 
     head: str | None = option(None, help="A folder that `prefixscore fit` wrote for this model.")
+    template: str | None = option(
+        None, help="A zero-shot prompt of your own, with {state}, {question} and {options}."
+    )
+    baseline: Literal["blank", "sample", "none"] | None = option(
+        None,
+        help="What zero-shot answers subtract: their scores with N/A as the state (blank, the "
+        "default), each label's mean over some rows (sample), or nothing.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.head is not None:  # a worker has another working directory
             object.__setattr__(self, "head", os.path.abspath(os.path.expanduser(self.head)))
+        self._wording.check()
+        fixed = self._fixed_questions
+        self._check_fixed(fixed and [part.replies for one in fixed for part in one.parts()])
+
+    def for_any_questions(self) -> Self:
+        """A sample baseline is that of its own questions' labels, so others get the usual one."""
+        usual = replace(self, baseline=None, _means=()) if self.baseline == SAMPLE else self
+        return QuestionsTask.for_any_questions(usual)
+
+    def for_one_call(self, questions: Any, **options: Any) -> Self:
+        """With other options. Any examples among them are rows of these questions."""
+        if options.get("letters") is False:
+            options = {"rotations": None} | options
+        if options.get("examples") is not None:
+            parse_questions(questions)  # so that a bad one is the row's error
+            options = {"gold_column": "gold", "questions": questions, "_draws": None} | options
+        elif self._draws and options.keys() - {"baseline", "rotations"}:
+            raise UsageError("these options would change the examples; give those again with them")
+        return replace(self, **options) if options else self
+
+    def zero_shot_flags(self) -> list[str]:
+        """Those that are set, of the flags that a head does not read."""
+        names = "list_options", "template", "letters", "examples"
+        flags = [flag(name) for name in names if getattr(self, name)]
+        return self._chat_flags() + flags + ["--baseline"] * self.has_baseline
 
     @cached_property
     def _fitted_head(self) -> HeadFiles | None:
@@ -212,7 +260,13 @@ class DecideTask(QuestionsTask[DecideRequest]):
         return [example_question(kind, known) for kind, known in scope.items()] if scope else None
 
     def result_fields(self) -> list[pa.Field]:
-        return [pa.field("answers", pa.list_(pa.struct(_ANSWER)))]
+        return [pa.field("answers", pa.list_(pa.struct(_ANSWER))), *self._consistency_fields()]
+
+    def required_columns(self) -> list[tuple[str, ...]]:
+        return [*super().required_columns(), *((name,) for name in self._group_columns())]
+
+    def prompt_columns(self) -> list[str]:
+        return [*self._group_columns(), self.state_column]
 
     def identity(self) -> dict[str, Any]:
         digest = self._fitted_head.digest if self._fitted_head else None
@@ -222,8 +276,7 @@ class DecideTask(QuestionsTask[DecideRequest]):
         super().check(model)
         if self._fitted_head:
             self._fitted_head.check_fitted_on(model.checkpoint.identity)
-        listing = ["--list-options"] * self.list_options
-        if self._head_for(model) and (flags := self._chat_flags() + listing):
+        if self._head_for(model) and (flags := self.zero_shot_flags()):
             raise UsageError(f"{flags[0]} has no effect with a head, which has a prompt of its own")
 
     def load(self, model: Model) -> None:
@@ -238,10 +291,37 @@ class DecideTask(QuestionsTask[DecideRequest]):
             if head := self._head_for(model):
                 check_scope(head.scope, questions)
                 return DecideRequest(questions, head_fans(model, state, parts), head)
-            prompts = self._zero_shot(model, row, state, parts)
-            return DecideRequest(questions, [prompt.fan for prompt in prompts], None, prompts)
+            prompts = self._zero_shot(model, row, state, questions)
+            if self._means:
+                prompts = [
+                    replace(p, means=own) for p, own in zip(prompts, self._means, strict=True)
+                ]
+            fans = [fan for prompt in prompts for fan in prompt.fans]
+            return DecideRequest(questions, fans, None, prompts, bool(self.rotations))
 
         return each(request, rows)
+
+    def _draw_of(self, row: Row, question: Question) -> Draw | None:
+        return self._draw_for(row, *_kinds_of(question))
+
+    def _golds(self, row: Row) -> Iterator[tuple[str, dict[str, list[float]]]]:
+        for question in self.labelled_questions(row):
+            if question.gold is not None:
+                yield self.gold_group(question), question.gold_readings()
+
+    def examples_in(self, row: Row) -> Iterator[tuple[str, Example]]:
+        state = parse_state(row[self.state_column])
+        for question in (one for one in self.labelled_questions(row) if one.gold is not None):
+            if (gold := self.gold_of(question)) is None:
+                raise RowError(f"bad gold: {question.gold!r:.60} is not written as the others are")
+            solved = [(question, gold.index(max(gold)))]
+            if question.type == MULTI:  # one option that applies, and one that does not
+                solved = list(zip(question.parts(), (int(not flag) for flag in gold), strict=True))
+                random.Random(f"{self.seed} {state}").shuffle(solved)
+                solved = list({right: (part, right) for part, right in solved}.values())
+            kind = _kinds_of(question)[0 if self._fixed_questions else 1]
+            for part, right in solved:
+                yield kind, self._wording.solved(state, question, part, right)
 
     def run(self, model: Model, rows: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
         return decide_requests(model, rows)
@@ -250,7 +330,7 @@ class DecideTask(QuestionsTask[DecideRequest]):
         return result | {"answers": list(map(_as_struct, result["answers"]))}
 
     def tally(self, table: pa.Table) -> Counter[str]:
-        tally: Counter[str] = Counter()
+        tally = self._consistency_tally(table)
         answers = self.column_prefix + "answers"
         for row in read_rows(table, [*input_columns(self), answers]):
             try:
@@ -269,10 +349,15 @@ class DecideTask(QuestionsTask[DecideRequest]):
         return tally
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        return question_metrics(self.verdict(totals).sums)
+        return question_metrics(self.verdict(totals).sums) | self._consistency_metrics(totals)
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        return question_lines(self, totals)
+        return question_lines(self, totals) + self._consistency_lines(totals)
+
+
+def _kinds_of(question: Question) -> tuple[str, str]:
+    """A fixed question has examples of its own. The others share those of their type."""
+    return f"question {question.id!r}, {question.text!r}", f"{question.type} questions"
 
 
 def _as_struct(answer: Answer) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import BranchScores, Contest, Fan, branch_counts
 from prefixscore._engine.trie.ragged import Flags, Indices, Ragged, offsets_of, spans
 from prefixscore._errors import not_finite
-from prefixscore._labels.baseline import baseline_totals
+from prefixscore._labels.asking.baseline import baseline_totals
+from prefixscore._labels.asking.orders import CONSISTENCY, Asked, consistency, score_orders
 from prefixscore._model import Model
 from prefixscore._text.nesting import nested_pairs, separate_totals
 from prefixscore._text.rule import NO_START, EncodedRow
@@ -37,28 +38,35 @@ _SCORE = {
 class ScoreRequest:
     """An encoded row with its own options, so that unlike requests can share one forest."""
 
-    row: EncodedRow
+    question: Asked
     token_logprobs: bool = False
     top_k: int | None = None
     normalize: Normalize | None = None
     top_logprobs: int = 0
-    baseline: Fan | None = None
-    """The same candidates after another prompt."""
     labels: Sequence[object] = ()
     """The candidates as they were given, unless they are token ids."""
+    rotates: bool = False
+
+    @property
+    def row(self) -> EncodedRow:
+        return self.question.row
+
+    @property
+    def asked(self) -> list[Asked]:
+        return [self.question]
 
     @property
     def size(self) -> int:
-        return self.row.fan.size
+        return self.question.size
 
     @property
     def fans(self) -> list[Fan]:
-        return [self.row.fan, self.baseline] if self.baseline else [self.row.fan]
+        return self.question.fans
 
     @property
     def ranks_events(self) -> bool:
         """Whether it ranks by probabilities, which a candidate shares with those that extend it."""
-        return not (self.normalize or self.baseline)
+        return not (self.normalize or self.question.has_baseline)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -73,10 +81,13 @@ def score_type(*, tokens: bool, top: bool, baseline: bool) -> pa.StructType:
 
 def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
     """Score the requests together. Gives each one's row of results."""
-    engine, drift = model.engine, model.drift.token
-    baselines = baseline_totals(model, [request.baseline for request in requests])
+    _ = model.engine  # loading it measures the drift
+    drift, asked = model.drift.token, [request.question for request in requests]
+    by_order = baseline_totals(model, asked)
+    baselines = [None if own is None else own.mean(0) for own in by_order]
     entries = [_entry(*both, drift) for both in zip(requests, baselines, strict=True)]
-    found = engine.score(entries, max(request.top_logprobs for request in requests))
+    top = max(request.top_logprobs for request in requests)
+    found, totals = score_orders(model, asked, entries, top)
     with np.errstate(all="ignore"):  # a row with a non-finite total gets an error
         ranking = _Ranking(requests, found, baselines)
         structs = _structs(model, requests, ranking)
@@ -96,11 +107,16 @@ def rank_requests(model: Model, requests: Sequence[ScoreRequest]) -> pa.Table:
         str(request.labels[best]) if request.labels and not bad else None
         for request, best, bad in zip(requests, ranking.best, failed, strict=True)
     ]
+    agreeing = [
+        consistency(totals.get(row), by_order[row]) if request.rotates and not failed[row] else None
+        for row, request in enumerate(requests)
+    ]
     return pa.table(
         {
             "scores": scores,
             "best": pa.array(ranking.best, pa.int32(), mask=failed),
             "best_candidate": pa.array(labels, pa.string()),
+            CONSISTENCY: pa.array(agreeing, pa.float64()),
             "warnings": pa.array(warnings, pa.list_(pa.string())),
             "error": pa.array([str(not_finite()) if bad else None for bad in failed], pa.string()),
         }
@@ -218,8 +234,9 @@ def _structs(model: Model, requests: Sequence[ScoreRequest], ranking: _Ranking) 
         pa.array(spread(ranking.probability), mask=has_top_k),
         pa.array(spread(np.logical_and.reduceat(found.greedy[own], firsts)), mask=unscored),
     ]
-    if baseline := any(request.baseline for request in requests):
-        lacks = np.repeat([not request.baseline for request in requests], ranking.candidate_counts)
+    has_baseline = np.array([request.question.has_baseline for request in requests])
+    if baseline := bool(has_baseline.any()):
+        lacks = np.repeat(~has_baseline, ranking.candidate_counts)
         fields.append(pa.array(spread(ranking.baselines), mask=lacks | ~ranking.has_tokens))
     wanted = np.array([request.token_logprobs for request in requests])
     if wanted.any():

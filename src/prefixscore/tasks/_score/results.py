@@ -39,6 +39,8 @@ class Scores(Sequence[CandidateScore]):
     candidates: list[CandidateScore]
     best: int
     warnings: list[str]
+    consistency: float | None = None
+    """With `rotations`, the share of the orders that agree with `best`."""
 
     @overload
     def __getitem__(self, index: int) -> CandidateScore: ...
@@ -55,7 +57,7 @@ def scores_of(result: Result) -> Scores:
     candidates = [
         CandidateScore(**s | {"tokens": _tokens(s.get("tokens"))}) for s in result["scores"]
     ]
-    return Scores(candidates, result["best"], result["warnings"])
+    return Scores(candidates, result["best"], result["warnings"], result.get("consistency"))
 
 
 def _tokens(listed: list[dict[str, Any]] | None) -> list[TokenScore] | None:

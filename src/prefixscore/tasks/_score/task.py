@@ -1,37 +1,41 @@
 """The score task: how likely is each candidate after the prompt?"""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from itertools import tee
 from typing import Any, Literal, Self
 
 import pyarrow as pa
 
 from prefixscore._engine.trie.fans import joint_cost
-from prefixscore._engine.trie.ragged import Tokens
-from prefixscore._errors import RowError, UsageError, each, or_raise
+from prefixscore._errors import RowError, UsageError, each
+from prefixscore._labels.asking.baseline import BLANK, KINDS
+from prefixscore._labels.asking.examples import Example
+from prefixscore._labels.asking.orders import Asked, Posed, encode_posed
+from prefixscore._labels.asking.task import AskingTask
 from prefixscore._labels.counts import PICKED, bare, count_label
 from prefixscore._labels.gold import readings
-from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
+from prefixscore._labels.gold_task import WITH_GOLD, tally_readings
 from prefixscore._labels.metrics import judge_pick
 from prefixscore._labels.summary import pick_lines, pick_metrics
 from prefixscore._model import Model
-from prefixscore._options import option
+from prefixscore._options import flag, option
 from prefixscore._table.cells import as_list, as_python, is_absent
 from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
-from prefixscore._text import rule
-from prefixscore._text.rule import EncodedRow, TextRow
 from prefixscore._text.template import Template
+from prefixscore.tasks._score.posing import Wording, affixed
 from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_requests, score_type
+
+_OF_ONE_ORDER = "top_k", "token_logprobs", "top_logprobs"
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreTask(GoldTask[ScoreRequest]):
+class ScoreTask(AskingTask[ScoreRequest]):
     """Adds `scores`, `best` and `best_candidate` to rows of a prompt and its candidates."""
 
     name = "score"
@@ -53,7 +57,9 @@ class ScoreTask(GoldTask[ScoreRequest]):
         None, minimum=0, help="Also give the model's N likeliest tokens at each scored token."
     )
     baseline: str | None = option(
-        None, help="A second template. Each candidate's total after it is subtracted for ranking."
+        None,
+        help="What to subtract for ranking: blank (the template with N/A in each field), sample "
+        "(each label's mean over some rows), none, or a second template.",
     )
     normalize: Normalize | None = option(None, help="Rank by log-probability per token or char.")
     truncate: Literal["left"] | None = option(None, help="Cut a prompt that is too long.")
@@ -77,6 +83,7 @@ class ScoreTask(GoldTask[ScoreRequest]):
         if not self.chat and (flags := self._chat_flags("end_turn")):
             raise UsageError(f"{flags[0]} needs --chat")
         self.required_columns()  # parses the templates
+        self._check_asking()
 
     def _check_labels(self, labels: Sequence[str]) -> None:
         if not self.gold_column:
@@ -86,22 +93,38 @@ class ScoreTask(GoldTask[ScoreRequest]):
                 f"--gold-labels has {len(labels)} values, but there are {len(fixed)} candidates"
             )
 
-    @cached_property
-    def _template(self) -> Template | None:
-        return None if self.template is None else Template(self.template)
+    def _check_asking(self) -> None:
+        wording, templates = self._wording, self._candidate_templates
+        if self.letters and self.template is not None and not wording.lists_options:
+            raise UsageError("--letters needs {options} in the template, where the options go")
+        if self.letters and self.normalize:
+            raise UsageError("--normalize has no meaning with --letters, which scores a letter")
+        if self.rotations and (names := [name for name in _OF_ONE_ORDER if getattr(self, name)]):
+            raise UsageError(f"{flag(names[0])} cannot be used with --rotations, which gives means")
+        if self.baseline == BLANK and not wording.prompt_columns:
+            raise UsageError("--baseline blank needs a template with a column in it")
+        if self.baseline == BLANK and self.letters and self.template is None:
+            raise UsageError("--baseline blank with --letters needs a template")
+        if self.letters and templates:  # how many there are does not depend on the row
+            self._check_letters(self.candidate or ())
+        is_fixed = (templates and not any(t.columns for t in templates)) or self.candidates
+        self._check_fixed(
+            [list(map(str, self.candidate or self.candidates or ()))] if is_fixed else None
+        )
 
-    @cached_property
-    def _baseline(self) -> Template | None:
-        return None if self.baseline is None else Template(self.baseline, may_be_fixed=True)
+    @property
+    def _wording(self) -> Wording:
+        return Wording(**{own.name: getattr(self, own.name) for own in fields(Wording)})
 
     @cached_property
     def _candidate_templates(self) -> list[Template]:
         return [Template(text, may_be_fixed=True) for text in self.candidate or ()]
 
     def required_columns(self) -> list[tuple[str, ...]]:
-        names = list(self._template.columns) if self._template else [self.prompt_column]
+        wording = self._wording
+        names = [*wording.prompt_columns, *self._group_columns()]
         names += [name for template in self._candidate_templates for name in template.columns]
-        names += self._baseline.columns if self._baseline else []
+        names += wording.baseline_columns
         if self.candidates is None and not self.candidate:
             names.append(self.candidates_column)
         if self.gold_column:
@@ -109,21 +132,22 @@ class ScoreTask(GoldTask[ScoreRequest]):
         return [(name,) for name in dict.fromkeys(names)]
 
     def optional_columns(self) -> list[str]:
-        return [TOOLS] if self.chat else []
+        return [*super().optional_columns(), *[TOOLS] * self.chat]
 
     def prompt_columns(self) -> list[str]:
-        own = self._template.columns if self._template else [self.prompt_column]
-        return [*self.optional_columns(), *own]
+        return [*[TOOLS] * self.chat, *self._group_columns(), *self._wording.prompt_columns]
 
     def for_columns(self, names: Collection[str]) -> Self:
         is_taken = self._names_best and self.column_prefix + "best_candidate" in names
-        return replace(self, _names_best=False) if is_taken else self
+        fitted = super().for_columns(names)
+        return replace(fitted, _names_best=False) if is_taken else fitted
 
     def result_fields(self) -> list[pa.Field]:
-        top, baseline = bool(self.top_logprobs), self.baseline is not None
+        top, baseline = bool(self.top_logprobs), self.has_baseline
         scores = pa.list_(score_type(tokens=self.token_logprobs or top, top=top, baseline=baseline))
         named = [pa.field("best_candidate", pa.string())] * self._names_best
-        return [pa.field("scores", scores), pa.field("best", pa.int32()), *named]
+        best = [pa.field("best", pa.int32()), *named]
+        return [pa.field("scores", scores), *best, *self._consistency_fields()]
 
     def check(self, model: Model) -> None:
         super().check(model)
@@ -137,51 +161,31 @@ class ScoreTask(GoldTask[ScoreRequest]):
             self._check_template(model)
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[ScoreRequest | RowError]:
-        tokenizer, chat, affixed = model.tokenizer, self._chat(model), lru_cache(64)(self._affixed)
-
-        top = self.top_logprobs or 0
+        wording, chat, top = self._wording, self._chat(model), self.top_logprobs or 0
         if top > (vocabulary := model.limits.vocabulary or top):
             raise UsageError(f"--top-logprobs is {top}, but the model has {vocabulary} tokens")
 
-        def checked(template: Template | None, row: Row) -> TextRow | EncodedRow:
-            prompt = template.render(row) if template else row[self.prompt_column]
-            if prompt is None:
-                raise RowError("null prompt")
-            prompt, candidates = as_python(prompt), self._candidates_of(row)
-            if self.chat:
-                slot = chat.slot(prompt, row.get(TOOLS))
-                if self.end_turn and not slot.end:
-                    raise RowError("no end of turn: the chat template writes nothing after a reply")
-                endings = affixed(_as_texts(candidates), slot.end if self.end_turn else "")
-                return TextRow(slot.prompt, endings, slot.warnings)
-            if isinstance(prompt, str):
-                return TextRow(prompt, affixed(_as_texts(candidates)))
-            return rule.join_ids(tokenizer, *self._token_ids(prompt, candidates))
+        def posed(row: Row) -> Posed:
+            draw = self._draw_for(row, "")
+            found = wording.posed(row, self._candidates_of(row), draw, chat, model.tokenizer)
+            return replace(found, means=self._means[0]) if self._means else found
 
-        def encoded(template: Template | None, rows: Iterable[Row]) -> Iterator[Any]:
-            texts = each(partial(checked, template), rows)
-            return rule.encode_for_model(tokenizer, texts, model.limits, cut=bool(self.truncate))
+        def request(asked: Asked, cells: Row) -> ScoreRequest:
+            labels = self._candidates_of(cells) if asked.row.texts else ()
+            tokens, rotates = self.token_logprobs or bool(top), bool(self.rotations)
+            return ScoreRequest(asked, tokens, self.top_k, self.normalize, top, labels, rotates)
 
-        def request(cells: Row, *outcomes: EncodedRow | RowError) -> ScoreRequest:
-            row, baseline = or_raise(outcomes[0]), or_raise(outcomes[1]) if outcomes[1:] else None
-            if baseline and ((baseline.starts < 0) != (row.starts < 0)).any():
-                raise RowError("bad baseline: a candidate has tokens after only one of the prompts")
-            labels = self._candidates_of(cells) if row.texts else ()
-            tokens, other = self.token_logprobs or bool(top), baseline.fan if baseline else None
-            return ScoreRequest(row, tokens, self.top_k, self.normalize, top, other, labels)
-
-        rows, *copies = tee(rows, 3 if self._baseline else 2)
-        streams = map(encoded, (self._template, self._baseline), copies)
-        return each(request, rows, *streams)
+        rows, again = tee(rows)
+        return each(request, encode_posed(model, each(posed, rows), cut=bool(self.truncate)), again)
 
     def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
         return rank_requests(model, rows)
 
     def cost(self, rows: Sequence[ScoreRequest]) -> int:
-        return joint_cost([request.row.fan for request in rows])
+        return joint_cost([order.fan for request in rows for order in request.question.orders])
 
     def tally(self, table: pa.Table) -> Counter[str]:
-        tally: Counter[str] = Counter()
+        tally = self._consistency_tally(table)
         best = self.column_prefix + "best"
         for row in read_rows(table, [*input_columns(self), best]):
             labels = bare(candidates := self._candidates_of(row))
@@ -198,16 +202,19 @@ class ScoreTask(GoldTask[ScoreRequest]):
         return self._settled_reading("", self._gold_readings(row, candidates)) or [], candidates
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
-        return pick_metrics(self.verdict(totals).sums)
+        return pick_metrics(self.verdict(totals).sums) | self._consistency_metrics(totals)
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        return pick_lines(self, totals)
+        return pick_lines(self, totals) + self._consistency_lines(totals)
 
     def _gold_readings(self, row: Row, candidates: list[Any]) -> dict[str, list[int]]:
         gold = row.get(self.gold_column or "")
         found = readings(gold, candidates, self.gold_labels)
         if "text" not in found and (self.candidate_prefix + self.candidate_suffix).strip():
-            found = readings(gold, self._affixed(tuple(map(str, candidates)))) | found
+            texts = affixed(
+                tuple(map(str, candidates)), self.candidate_prefix, self.candidate_suffix
+            )
+            found = readings(gold, texts) | found
         return found
 
     def _candidates_of(self, row: Row) -> list[Any]:
@@ -218,19 +225,29 @@ class ScoreTask(GoldTask[ScoreRequest]):
             return _with_blanks(as_list(self.candidates, "candidates"))
         return _with_blanks(list_in(row[self.candidates_column], "candidates"))
 
-    def _affixed(self, texts: tuple[str, ...], end: str = "") -> tuple[str, ...]:
-        before, after = self.candidate_prefix, self.candidate_suffix + end
-        return tuple(text and before + text + after for text in texts) if before or after else texts
+    def _golds(self, row: Row) -> Iterator[tuple[str, dict[str, list[int]]]]:
+        if not self.gold_column:
+            raise UsageError("--examples needs --gold-column, which names each one's answer")
+        yield "", self._gold_readings(row, self._candidates_of(row))
 
-    def _token_ids(self, prompt: Any, candidates: list[Any]) -> tuple[Tokens, list[Tokens]]:
-        ids = rule.token_ids(
-            prompt, "bad prompt: expected text or token ids (messages need the chat option)"
-        )
-        if self.candidate_prefix or self.candidate_suffix or self.normalize == "char":
-            raise RowError("bad candidates: token ids have no characters to count or add text to")
-        complaint = "bad candidates: after a prompt of token ids, each must be token ids too"
-        listed: Iterable[Any] = ([] if own == "" else own for own in map(as_python, candidates))
-        return ids, [rule.token_ids(own, complaint) for own in listed]
+    def examples_in(self, row: Row) -> Iterator[tuple[str, Example]]:
+        if not is_absent(gold := row.get(self.gold_column or "")):
+            rights, candidates = self.right_candidates(row)
+            if not rights:
+                raise RowError(f"bad gold: {gold!r:.60} names none of its candidates")
+            yield "", self._wording.solved(row, candidates, rights[0])
+
+
+def lone_row_options(baseline: str | None, examples: Any, candidates: Any) -> dict[str, Any]:
+    """For a call with one row. Its baseline is plain text, which the row holds under that name."""
+    options = {"baseline": baseline if baseline in (None, *KINDS) else "{baseline}"}
+    if examples is None:
+        return options
+    if not isinstance(examples, list | tuple) or not all(isinstance(e, Mapping) for e in examples):
+        raise UsageError("examples takes a list of objects, each with a prompt and its gold")
+    rows = [{"candidates": candidates, "baseline": baseline, **example} for example in examples]
+    gold = {"gold_column": "gold", "gold_format": "text"}
+    return options | gold | {"examples": rows}
 
 
 def _option(template: Template, row: Row) -> str:
@@ -242,13 +259,3 @@ def _with_blanks(candidates: Sequence[Any]) -> list[Any]:
     if set(map(type, candidates)) == {str}:
         return list(candidates)
     return [own if isinstance(own, str) or not is_absent(own) else "" for own in candidates]
-
-
-def _as_texts(candidates: list[Any]) -> tuple[str, ...]:
-    if set(map(type, candidates)) != {str}:
-        for index, candidate in enumerate(candidates):
-            if not (isinstance(candidate, str) or rule.is_integer(candidate)):
-                kind = type(candidate).__name__
-                raise RowError(f"bad candidates: candidate {index} is a {kind}, not text")
-        return tuple(map(str, candidates))
-    return tuple(candidates)

@@ -1,0 +1,1 @@
+"""How a question is put to the model: examples, letters, orders and baselines."""

@@ -43,7 +43,10 @@ def main(
     booleans = [0 if row["questions"][1]["gold"] else 1 for row in asked]
     for place, (name, gold) in enumerate({"8-way choice": choices, "boolean": booleans}.items()):
         shares = np.array([[e["probability"] for e in a[place]["distribution"]] for a in answers])
-        accuracy, loss = np.mean(shares.argmax(1) == gold), -np.log(shares[range(rows), gold]).mean()
+        accuracy, loss = (
+            np.mean(shares.argmax(1) == gold),
+            -np.log(shares[range(rows), gold]).mean(),
+        )
         print(f"{model}, {name}: accuracy {accuracy:.1%}, log loss {loss:.3f}")
 
 

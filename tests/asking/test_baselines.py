@@ -28,9 +28,7 @@ def log_softmax(logits):
         (CHAT, "<user>\n{}\n\nQuestion: Q?<|end|><assistant>\n", ""),
     ],
 )
-def test_decide_subtracts_the_blank_state_and_divides_by_length(
-    plain, forward, chat, prompt, gap
-):
+def test_decide_subtracts_the_blank_state_and_divides_by_length(plain, forward, chat, prompt, gap):
     questions = [
         {"question": "Q?", "options": LABELS},
         {"question": "Q?", "type": "boolean"},

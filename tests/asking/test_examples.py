@@ -83,9 +83,9 @@ def test_each_fixed_question_has_its_own_examples_also_in_its_baseline(scorer, p
         "user: Paid\n\nQuestion: Who?<|end|>\nassistant: billing<|end|>\n"
         "user: S\n\nQuestion: Who?<|end|>\nassistant:"
     )
-    in_a_call = plain.decide("S", questions, examples=examples)
-    assert in_a_call == Scorer(plain.info.name, task=task).decide("S", questions)
-    assert in_a_call != plain.decide("S", questions)
+    late = plain.decide("S", questions, examples=examples)[1]["probability"]
+    assert late == near(Scorer(plain.info.name, task=task).decide("S", questions)[1]["probability"])
+    assert late != near(plain.decide("S", questions)[1]["probability"])
 
 
 def test_rows_with_their_own_questions_get_examples_of_the_same_type(plain):

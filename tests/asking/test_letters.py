@@ -151,7 +151,7 @@ def test_a_row_that_cannot_be_lettered_fails(scorer, prompt, options, complaint)
 
 
 def test_a_pairwise_judge_sees_both_orders_with_one_command(score, forward, tmp_path):
-    """The columns are those of the Chatbot Arena conversations, with text for the messages."""
+    """The columns are those of the Chatbot Arena's preference data."""
     rows = [
         {"prompt": "Is it late?", "response_a": "yes", "response_b": "no", "winner": "model_a"},
         {"prompt": "Which team?", "response_a": "12", "response_b": "billing", "winner": "model_b"},

@@ -19,6 +19,7 @@ from prefixscore._cluster.pool import Pool, plan_pool
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
+from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs, save_rows, some_rows
 from tests.cluster.tasks import CopyIds
 from tests.processes import eventually
@@ -119,6 +120,7 @@ def test_s3_in_and_out_with_two_actors_that_agree_on_a_dtype(
         file.write(rows.slice(30).to_pandas().to_json(orient="records", lines=True).encode())
     assert len(find_files(parse_location(f"{bucket}/i*/*.parquet"), None)) == 1
     command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model, "--device=cpu"]
+    command += ["--candidate= yes", "--candidate= no", "--baseline=sample"]
 
     run = cli(*command, "--rows-per-part", 7, "--actors", 2, "--dtype", "half")
     assert run.status == 0 and "secret" not in run.out + run.err and " float16\n" in run.out
@@ -127,7 +129,10 @@ def test_s3_in_and_out_with_two_actors_that_agree_on_a_dtype(
         table["source_file"].to_pylist()
         == ["s3://data/in/a.parquet"] * 30 + ["s3://data/in/b.jsonl"] * 10
     )
-    assert log_probs(table) == pytest.approx(log_probs(scorer(rows)), abs=0.05)
+    expected = log_probs(scorer(rows, task=ScoreTask(candidates=[" yes", " no"])))
+    assert log_probs(table) == pytest.approx(expected, abs=0.05)
+    [subtracted] = {row[0]["baseline_log_prob"] for row in table["scores"].to_pylist()}
+    assert subtracted == pytest.approx(sum(expected[::2]) / 40, abs=0.05)
 
     store.fs.delete_file("data/out/part-00004.parquet")
     assert "33 of these in an earlier run" in cli(*command, "--no-ray").out

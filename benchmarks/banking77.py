@@ -30,17 +30,23 @@ PROMPTS = {
 app = typer.Typer(add_completion=False)
 
 
-def draw_rows(path: Path, count: int, seed: int) -> list[dict]:
+def read_messages(path: Path) -> list[tuple[str, str]]:
+    """Each message with its intent, sorted."""
     if path.suffix == ".csv":
         multiline = pyarrow.csv.ParseOptions(newlines_in_values=True)
         table = pyarrow.csv.read_csv(path, parse_options=multiline)
     else:
         table = pyarrow.parquet.read_table(path)
     texts, intents = (column.to_pylist() for column in table.columns[-2:])
-    names = sorted(set(intents))
+    return sorted(zip(texts, intents, strict=True))
+
+
+def draw_rows(path: Path, count: int, seed: int) -> list[dict]:
+    messages = read_messages(path)
+    names = sorted({intent for _, intent in messages})
     draws = random.Random(seed)
     rows = []
-    for text, intent in draws.sample(sorted(zip(texts, intents, strict=True)), count):
+    for text, intent in draws.sample(messages, count):
         chosen = [intent, *draws.sample([name for name in names if name != intent], 7)]
         draws.shuffle(chosen)
         options = [name.replace("_", " ") for name in chosen]

@@ -63,6 +63,11 @@ def test_a_quiz_has_a_majority_position_and_a_bounded_tally(most, monkeypatch):
     assert len(sums) <= most
 
 
+def test_questions_that_come_once_are_not_each_their_own_majority():
+    quiz = [judge_pick([f"{n}a", f"{n}b"], 0, [n % 2], f"{n}?") for n in range(10)]
+    assert Majority.of(added([*quiz, *[judge_pick(TEAMS, 0, [2], "Team?")] * 30])).right == 35
+
+
 @pytest.mark.parametrize(
     ("picks", "golds", "said"),
     [

@@ -8,6 +8,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 PICKED, RIGHT, WEIGHT = "picked", "right", "weight"
@@ -61,7 +62,7 @@ def drop_large_views(tally: Counter[str]) -> None:
 
 
 def views_of(sums: Mapping[str, float], what: str) -> Iterator[tuple[View, Counts]]:
-    """The finest first. A view by question is left out if `what` shows that they seldom recur."""
+    """The finest first. Questions that `what` counts only once, as in a quiz, are taken as one."""
     found: dict[int, Counts] = defaultdict(lambda: defaultdict(lambda: defaultdict(Counter)))
     for key, amount in sorted(sums.items()):
         if key.startswith(_MARK):
@@ -69,8 +70,11 @@ def views_of(sums: Mapping[str, float], what: str) -> Iterator[tuple[View, Count
             label = tuple(label) if isinstance(label, list) else label
             found[number][counted][question][label] += amount  # type: ignore[assignment]
     for number, counts in found.items():
-        asked = [labels.total() for labels in counts[what].values()]
-        if asked and (not _VIEWS[number].by_question or 2 * len(asked) <= sum(asked)):
+        lone = [text for text, labels in counts[what].items() if text and labels.total() < 1.5]
+        for questions, text in product(counts.values(), lone):
+            if text in questions:
+                questions[""].update(questions.pop(text))
+        if counts[what]:
             yield _VIEWS[number], counts
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from prefixscore._labels.counts import PICKED, RIGHT, WEIGHT, Label, label_name, views_of
 
 _NEARLY_EVERY, _FEWEST_PICKS = 0.9, 20
+_ADVICE = "A zero-shot model may favour a label whatever a row says, which --baseline corrects"
 
 
 class Majority(NamedTuple):
@@ -56,5 +57,5 @@ def one_label_warning(totals: Counter[str], judged: Counter[str]) -> str | None:
                 if 2 * (1 - share) >= 1 - deserved:
                     continue
                 text += f", but is the gold of {deserved:.1%}"
-            return f"{text}. If the model favours it on any row, --baseline can correct that"
+            return f"{text}. {_ADVICE}"
     return None

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from prefixscore._labels.counts import RIGHT, Label, count_label, views_of
+from prefixscore._labels.counts import RIGHT, Counts, Label, count_label, views_of
 from prefixscore._labels.metrics import gap_of, log_loss_of
 
 _OFFERED = "tag offered"
@@ -63,7 +63,7 @@ def judge_tags(
 
 def tags_of(sums: Mapping[str, float]) -> list[Tag]:
     """Every label of the `multi` questions, in the finest view."""
-    counts = next((counts for _, counts in views_of(sums, RIGHT)), {_OFFERED: {}})
+    counts: Counts = next((counts for _, counts in views_of(sums, RIGHT)), {_OFFERED: {}})
     return [
         Tag(question, label, *(counts[what][question][label] for what in _COUNTED))
         for question, offered in counts[_OFFERED].items()

@@ -110,8 +110,8 @@ def _answers(job: FinishedJob, task: DecideTask, table: pa.Table) -> Iterator[Ob
     for index, (row, own) in enumerate(zip(rows, answers, strict=True)):
         try:
             questions = task.labelled_questions(row)
-        except RowError:
-            continue
+        except RowError:  # another job may still lend it gold
+            questions = task.unlabelled_questions(row)
         for question, answer in zip(questions, own, strict=True):
             (predicted, picked), weights = read_answer(question, answer), task.gold_of(question)
             gold = {place: weight for place, weight in enumerate(weights or ()) if weight}

@@ -1,11 +1,8 @@
 import json
 import pickle
 import shutil
-from types import SimpleNamespace
 
-import pyarrow.parquet as pq
 import pytest
-import torch
 from fastapi.testclient import TestClient
 
 from prefixscore import RowError, Scorer, UsageError
@@ -15,12 +12,9 @@ from prefixscore._http.options import Endpoint, ServeOptions
 from prefixscore._inputs.checksums import sealed
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import DecideTask, ScoreTask
-from prefixscore.tasks._decide.fitting.examples import Example, split_by_state
-from prefixscore.tasks._decide.fitting.train import fit_temperatures
-from prefixscore.tasks._decide.head import CandidateHead
 from prefixscore.tasks._decide.questions import parse_questions
 from prefixscore.tasks._decide.scope import check_scope, parse_scope, scope_of
-from tests.support import CASES, save_model, tiny_module
+from tests.support import CASES, near, save_model, tiny_module
 
 TOPICS = {"billing": "refund refund refund refund", "delivery": "parcel parcel parcel parcel"}
 TEAM = {"id": "team", "question": "Team?", "options": {name: name for name in TOPICS}}
@@ -51,9 +45,7 @@ def fitted(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("fit")
     rows = write_rows(folder / "rows.jsonl", 120, {"state": "s", "questions": [TEAM]})
     command = ["fit", str(rows), str(folder / "head"), "--model", tiny_model, "--no-ray"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 10)
-        assert run(command) == 0
+    assert run(command) == 0
     return folder / "head", command
 
 
@@ -115,24 +107,29 @@ def test_a_head_refuses_a_flag_of_the_zero_shot_prompt(head, tiny_model):
         Scorer(tiny_model, task=DecideTask(head=head, list_options=True))
 
 
-@pytest.mark.parametrize("kind", ["head", "zero_shot"])
-def test_the_report_is_what_decide_gives_on_the_held_out_states(
-    fitted, cli, tiny_model, tmp_path, kind
-):
-    rows = pq.read_table(fitted[0] / "vectors").to_pylist()
-    held_out = [row for row in rows if not row["error"] and row["state_draw"] < 0.1]
-    lines = [json.dumps({"state": r["state"], "questions": r["questions"]}) for r in held_out]
-    (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    head = ["--head", fitted[0]] if kind == "head" else []
-    done = cli(
-        "decide", tmp_path / "in.jsonl", tmp_path / "out", "--model", tiny_model, "--no-ray", *head
-    )
-    printed = dict(line.split("  ", 1) for line in done.out.splitlines())
-    report = description(fitted[0])["report"][kind]
-    assert report["questions"] == 2 * len(held_out)
-    for label in ("Log loss", "Brier score", "Calibration error"):
-        expected = report[label.lower().replace(" ", "_")]
-        assert float(printed[label]) == pytest.approx(expected, abs=2e-3)
+def test_each_question_has_its_own_figures(fitted):
+    report = description(fitted[0])["report"]
+    team, coin = (own["metrics"] for own in report["readouts"])
+    assert (report["states"], report["metrics"]["judged"]) == (120, 240)
+    assert (team["accuracy"], team["majority_accuracy"]) == (1, 0.5)
+    assert coin["log_loss"] == pytest.approx(coin["majority_log_loss"], abs=0.02)
+
+
+def test_an_answer_does_not_depend_on_the_batch_the_cache_or_the_mode(head, tiny_model):
+    rows = [{"state": text, "questions": [COIN, TEAM]} for text in ("a", "a parcel", "[STATE]")]
+    shared, plain = Scorer(tiny_model, head=head), Scorer(tiny_model, head=head, sharing="off")
+    for row, *together in zip(rows, shared(rows), shared(rows), strict=True):
+        [alone] = plain.decide(row["state"], [TEAM])
+        for found in together:
+            shares = [entry["probability"] for entry in found["answers"][1]["distribution"]]
+            assert shares == near(list(alone["distribution"].values()))
+
+
+def test_half_precision_gives_about_the_same(head, tiny_model):
+    scorers = (Scorer(tiny_model, head=head, dtype=dtype) for dtype in ("float32", "float16"))
+    exact, rounded = (scorer.decide("7 refund refund", [TEAM, COIN]) for scorer in scorers)
+    for ours, expected in zip(rounded, exact, strict=True):
+        assert ours["distribution"] == pytest.approx(expected["distribution"], abs=0.02)
 
 
 def test_fitting_again_changes_nothing(fitted, cli):
@@ -141,7 +138,7 @@ def test_fitting_again_changes_nothing(fitted, cli):
     done = cli(*command)
     assert done.status == 0
     assert "question 'team': it has no gold" in done.out
-    assert "zero-shot" in done.out and "Calibration error" in done.out
+    assert "cross-validation" in done.out and "Calibration error" in done.out
     assert {path: path.stat().st_mtime_ns for path in head.rglob("*.*")} == before
 
 
@@ -159,8 +156,19 @@ def test_too_few_states_are_refused(cli, tiny_model, tmp_path):
     assert done.status == 2 and "only 9 different states" in done.err
 
 
-def test_columns_label_fixed_questions_over_an_agentjev_backbone(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 1)
+def test_a_flag_of_the_zero_shot_prompt_is_refused(fitted, cli, tmp_path):
+    _, rows, _, *model = fitted[1]
+    done = cli("fit", rows, tmp_path / "head", *model, "--system", "Be kind.")
+    assert done.status == 2 and "--system has no effect on a head" in done.err
+
+
+def test_a_preview_shows_what_is_read_and_writes_nothing(fitted, cli, tmp_path):
+    _, rows, _, *model = fitted[1]
+    done = cli("fit", rows, tmp_path / "head", *model, "--preview")
+    assert done.status == 0 and "[STATE]" in done.out and not (tmp_path / "head").exists()
+
+
+def test_columns_label_fixed_questions_over_an_agentjev_backbone(cli, tmp_path):
     lines = [f"{n} {words},{team}\n" for n in range(10) for team, words in TOPICS.items()]
     (tmp_path / "rows.csv").write_text("state,label\n" + "".join(lines))
     (tmp_path / "questions.json").write_text(json.dumps([TEAM]))
@@ -171,7 +179,6 @@ def test_columns_label_fixed_questions_over_an_agentjev_backbone(cli, tmp_path, 
         cli("fit", tmp_path / "rows.csv", head, "--model", model, *labels, *elsewhere).status == 0
     )
     assert sorted(path.name for path in head.iterdir()) == ["head.json", "head.safetensors"]
-    assert description(head)["report"]["zero_shot"] is None
     assert Scorer(model, head=head).decide("s", [TEAM]) != Scorer(model).decide("s", [TEAM])
 
     weights = (head / "head.safetensors").read_bytes()
@@ -211,7 +218,8 @@ def test_a_resume_refuses_a_changed_head_but_not_a_moved_one(head, tiny_model, c
     assert cli(*job, "--head", head).status == 0
     head = head.rename(tmp_path / "moved")
     assert cli(*job, "--head", head).status == 0
-    warmer = description(head) | {"temperatures": {"choice": 9}}
+    warmer = description(head)
+    warmer["readouts"][0]["scale"] /= 9
     (head / "head.json").write_text(json.dumps(warmer))
     assert "does not match its checksum" in cli(*job, "--head", head).err
     (head / "head.json").write_text(json.dumps(sealed(warmer)))
@@ -235,27 +243,3 @@ def test_a_damaged_head_is_a_clear_error(head, tiny_model, name, content, compla
         (head / name).write_text(content)
     with pytest.raises(UsageError, match=complaint):
         Scorer(tiny_model, head=head)
-
-
-@pytest.mark.parametrize("low", [0.0, 0.05, 0.5])
-@pytest.mark.parametrize("states", [10, 37])
-def test_every_split_has_states_of_its_own(states, low):
-    draws = [low + index / 1000 for index in range(states)] * 2
-    splits = split_by_state([Example(None, None, None, None, draw) for draw in draws])
-    held = [{example.draw for example in split} for split in vars(splits).values()]
-    assert all(held) and sum(map(len, held)) == states
-    assert sum(map(len, vars(splits).values())) == len(draws)
-
-
-def test_each_type_gets_its_own_temperature():
-    torch.manual_seed(0)
-    head = CandidateHead(8, 4, 1, 4).eval()
-    head.scorer.fc2.weight.data *= 30
-    sets = [torch.randn(2 + index % 3, 8) for index in range(300)]
-    examples = [
-        Example(SimpleNamespace(type=kind), vectors, (logits / temperature).softmax(0), None, 0)
-        for kind, temperature in (("choice", 2.0), ("score", 0.5))
-        for vectors, logits in zip(sets, head.infer(sets), strict=True)
-    ]
-    expected = {"boolean": 1, "choice": 2, "score": 0.5}
-    assert fit_temperatures(head, examples) == pytest.approx(expected, rel=0.1)

@@ -14,10 +14,10 @@ from prefixscore._cli.batch import Input, run_batch
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
-from prefixscore._labels.summary import figure_lines
 from prefixscore._model import ModelOptions
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
-from prefixscore.tasks._decide.fitting.labelling import settle_gold
+from prefixscore.tasks._decide.fitting.labelling import settle
+from prefixscore.tasks._decide.fitting.lines import report_lines
 from prefixscore.tasks._decide.head_files import DESCRIPTION, WEIGHTS, read_head_folder
 
 _VECTORS = "vectors"
@@ -40,14 +40,14 @@ def fit(
     vectors = vectors or str(folder.location / _VECTORS)
     stored = OutputFolder(parse_location(vectors))
     _check_free(folder, stored, overwrite=job.overwrite)
-    if job.preview:
-        return run_batch(source, vectors, model, task, job)
     inputs = scan_inputs(parse_location(source), task, stored.location, options=job)
-    settled, gold = settle_gold(inputs.tables(), task)
-    run_batch(source, vectors, model, task, job)
+    settled, gold = settle(inputs.tables(), task)
+    run_batch(source, vectors, model, settled, job)
+    if job.preview:
+        return
     print()
     description = _fit_head(stored, folder, settled, gold, refit=job.overwrite)
-    print(aligned([*_report_lines(description), ("Head", head_dir)]))
+    print(aligned([*report_lines(description), ("Head", head_dir)]))
 
 
 def _check_free(folder: OutputFolder, vectors: OutputFolder, *, overwrite: bool) -> None:
@@ -100,12 +100,3 @@ def _parts(vectors: OutputFolder, manifest: Manifest) -> Iterator[pa.Table]:
         if (table := vectors.read_part(manifest, part)) is None:
             raise RunError(f"part {part} in {vectors.location} is gone; run the command again")
         yield table
-
-
-def _report_lines(description: dict[str, Any]) -> list[tuple[str, str]]:
-    report = description["report"]
-    states = ", ".join(f"{count:,} {split}" for split, count in report["states"].items())
-    temperatures = ", ".join(f"{kind} {t:.2f}" for kind, t in description["temperatures"].items())
-    head = report["head"]
-    rows = [("Accuracy", f"{head['accuracy']:.1%}"), *figure_lines(head)]
-    return [("States", states), ("Gold", report["gold"]), ("Temperatures", temperatures), *rows]

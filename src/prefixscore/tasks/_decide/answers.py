@@ -15,15 +15,16 @@ from prefixscore._labels.asking.orders import CONSISTENCY, Asked
 from prefixscore._model import Model
 from prefixscore._table.task import Result
 from prefixscore.tasks._decide.head_files import HeadFiles
+from prefixscore.tasks._decide.prompts import head_fans
 from prefixscore.tasks._decide.questions import Question
+from prefixscore.tasks._decide.readout.answering import loaded_kernels, readout_answers
+from prefixscore.tasks._decide.readout.vectors import readout_fans
+from prefixscore.tasks._decide.scope import check_scope
 from prefixscore.tasks._decide.zero_shot import Found, zero_shot_answers
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from prefixscore.tasks._decide.head import CandidateHead
 
-Distribution = list[float]
 TOKENS_LIKE_A_STATE = 32  # what a path's final hidden state takes in memory
 
 
@@ -69,18 +70,23 @@ def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> Iterator
     return each(partial(_decision, model), requests, own)
 
 
-def zero_shot_distributions(model: Model, prompts: Sequence[Asked]) -> list[Distribution]:
-    """A question that the model fails on gets NaN."""
-    return [found.distribution for found in zero_shot_answers(model, prompts)]
+def prepared_for(
+    model: Model, files: HeadFiles, state: str, asked: list[Question]
+) -> DecideRequest:
+    check_scope(files.scope, asked)
+    if files.readouts:
+        return DecideRequest(
+            asked, readout_fans(model, state, asked, files.readouts_for(asked)), files
+        )
+    parts = [part for question in asked for part in question.parts()]
+    return DecideRequest(asked, head_fans(model, state, parts), files)
 
 
-def candidate_vectors(model: Model, requests: Sequence[DecideRequest]) -> Sequence["Tensor"]:
-    """For each question of each request: [candidates, hidden]."""
-    fans = [fan for request in requests for fan in request.fans]
-    return model.engine.last_hidden(fans).split([len(f.branches) for f in fans])
+def load_weights(model: Model, files: HeadFiles) -> None:
+    (loaded_kernels if files.readouts else _loaded_head)(model, files)
 
 
-def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
+def _loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
     from prefixscore.tasks._decide.head import load_head
 
     width = model.engine.hidden_size
@@ -88,7 +94,11 @@ def loaded_head(model: Model, files: HeadFiles) -> "CandidateHead":
 
 
 def _with_head(model: Model, files: HeadFiles, requests: Sequence[DecideRequest]) -> list[Found]:
-    logits = loaded_head(model, files).infer(candidate_vectors(model, requests))
+    if files.readouts:
+        return readout_answers(model, files, [(one.questions, one.fans) for one in requests])
+    fans = [fan for request in requests for fan in request.fans]
+    vectors = model.engine.last_hidden(fans).split([len(fan.branches) for fan in fans])
+    logits = _loaded_head(model, files).infer(vectors)
     kinds = [question.type for request in requests for question in request.parts]
     drift = _drift_of(model, files) if model.drift.token else 0.0
     temperatures = [files.temperatures.get(kind, 1.0) for kind in kinds]
@@ -103,12 +113,14 @@ def _decision(model: Model, request: DecideRequest, found: list[Found]) -> Resul
     answers, warnings, left = [], request.warnings, iter(found)
     for question in request.questions:
         own = list(islice(left, len(question.parts())))
-        answers.append(question.answer(question.joined([one.distribution for one in own])))
+        cuts = request.head.thresholds_for(question) if request.head else None
+        answers.append(question.answer(question.joined([one.distribution for one in own]), cuts))
         if request.rotates and question.type != "score":  # whose levels keep their order
             answers[-1][CONSISTENCY] = fmean(one.consistency for one in own)
-        for one in own if model.drift.token else ():
+        for place, one in enumerate(own if model.drift.token else ()):
+            even = [cuts[place], 1 - cuts[place]] if cuts else 1
             with np.errstate(divide="ignore"):
-                close = model.drift.close_call(np.log(one.distribution), one.errors)
+                close = model.drift.close_call(np.log(one.distribution) - np.log(even), one.errors)
             warnings += [f"{warning} (question {question.id})" for warning in close]
     shares = [answer[CONSISTENCY] for answer in answers if CONSISTENCY in answer]
     return {"answers": answers, "warnings": warnings} | (
@@ -121,7 +133,7 @@ def _drift_of(model: Model, files: HeadFiles) -> float:
 
     def logits(states: np.ndarray) -> np.ndarray:
         """Of sets of four, less each set's mean, since a softmax ignores what they share."""
-        sets = loaded_head(model, files).infer(torch.from_numpy(states).split(4))
+        sets = _loaded_head(model, files).infer(torch.from_numpy(states).split(4))
         return torch.cat([row - row.mean() for row in sets]).numpy()
 
     return model.keep((files, "drift"), lambda: model.drift.through(logits))

@@ -4,11 +4,10 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from prefixscore._errors import reworded
 from prefixscore.tasks._decide.head_files import HeadFiles
 
 _PARTS = ("proj_in.", "set_encoder.", "proj_out.", "scorer.")
@@ -60,13 +59,9 @@ class CandidateHead(nn.Module):
 
 def load_head(files: HeadFiles, hidden: int) -> CandidateHead:
     """The head in float32, with its sizes read from the weights' shapes."""
-    failure = f"cannot load the head in {files.weights}: "
-    unreadable = OSError, ValueError, SafetensorError, AssertionError
-    with reworded(failure, *unreadable), reworded(f"{failure}it lacks ", KeyError):
-        files.check_weights()
-        with safe_open(str(files.weights), "pt") as file:
-            names = [name for name in file.keys() if name.startswith(_PARTS)]  # noqa: SIM118
-            return _from_weights({name: file.get_tensor(name).float() for name in names}, hidden)
+    with files.reading_weights(), safe_open(str(files.weights), "pt") as file:
+        names = [name for name in file.keys() if name.startswith(_PARTS)]  # noqa: SIM118
+        return _from_weights({name: file.get_tensor(name).float() for name in names}, hidden)
 
 
 def _from_weights(weights: Mapping[str, Tensor], hidden: int) -> CandidateHead:

@@ -6,6 +6,7 @@ from typing import Any
 
 from prefixscore._errors import RowError
 from prefixscore.tasks._decide.questions import Question
+from prefixscore.tasks._decide.readout.spec import Readout
 
 Scope = Mapping[str, Mapping[str, Any]]
 """For each type of question: its `questions`, their `descriptions`, and under `offered` those of
@@ -16,11 +17,25 @@ _MOST_KEPT, _MOST_SEEN_ONCE = 4096, 0.05
 _OPTIONS_IN_AN_EXAMPLE = 8
 
 
-def scope_of(questions: Iterable[Question]) -> Scope:
+def scope_of(ranked: Iterable[Question], readouts: Iterable[Readout] = ()) -> Scope:
+    """From the questions that the rankers were fitted on, and each classifier's own."""
     by_type = defaultdict(list)
-    for question in questions:
+    for question in ranked:
         by_type[question.type].append(question)
-    return {kind: _scope_of_type(alike) for kind, alike in by_type.items()}
+    scope = {kind: _scope_of_type(alike) for kind, alike in by_type.items()}
+    for readout in (readout for readout in readouts if not readout.is_ranker):
+        known = scope.setdefault(readout.type, {"questions": [], "descriptions": [], "offered": {}})
+        known["offered"][readout.question] = list(readout.labels)
+        if known["questions"] is not None:
+            known["questions"].append(readout.question)
+    return scope
+
+
+def closed_list(counts: Counter[str]) -> list[str] | None:
+    """The share that was seen only once estimates the chance that the next is new (Good-Turing)."""
+    once = sum(count == 1 for count in counts.values())
+    is_closed = once <= _MOST_SEEN_ONCE * counts.total() and len(counts) <= _MOST_KEPT
+    return sorted(counts) if is_closed else None
 
 
 def parse_scope(stored: Any) -> Scope:
@@ -58,14 +73,16 @@ def example_question(kind: str, known: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _scope_of_type(questions: list[Question]) -> dict[str, Any]:
-    texts = _closed(Counter(question.text for question in questions))
+    texts = closed_list(Counter(question.text for question in questions))
     offered: dict[str, Counter[str]] = defaultdict(Counter)
     for question in questions:
         offered[question.text].update(question.descriptions)
     return {
         "questions": texts,
-        "descriptions": _closed(Counter(text for one in questions for text in one.descriptions)),
-        "offered": {text: _closed(offered[text]) for text in texts or ()},
+        "descriptions": closed_list(
+            Counter(text for one in questions for text in one.descriptions)
+        ),
+        "offered": {text: closed_list(offered[text]) for text in texts or ()},
     }
 
 
@@ -80,13 +97,6 @@ def _first_new(scope: Scope, question: Question) -> str | None:
 
 def _as_set(texts: Iterable[str] | None) -> frozenset[str] | None:
     return None if texts is None else frozenset(texts)
-
-
-def _closed(counts: Counter[str]) -> list[str] | None:
-    """The share that was seen only once estimates the chance that the next is new (Good-Turing)."""
-    once = sum(count == 1 for count in counts.values())
-    is_closed = once <= _MOST_SEEN_ONCE * counts.total() and len(counts) <= _MOST_KEPT
-    return sorted(counts) if is_closed else None
 
 
 def _new(texts: list[str], known: frozenset[str] | None) -> list[str]:

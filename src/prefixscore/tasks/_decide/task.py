@@ -28,10 +28,15 @@ from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Prepared, Result, Row
 from prefixscore._text.nested import parse_nested
-from prefixscore.tasks._decide.answers import DecideRequest, decide_requests, loaded_head
+from prefixscore.tasks._decide.answers import (
+    DecideRequest,
+    decide_requests,
+    load_weights,
+    prepared_for,
+)
 from prefixscore.tasks._decide.head_files import HeadFiles, built_in_head, read_head_folder
 from prefixscore.tasks._decide.judging import judge_answer, read_answer
-from prefixscore.tasks._decide.prompts import head_fans, zero_shot_prompts
+from prefixscore.tasks._decide.prompts import zero_shot_prompts
 from prefixscore.tasks._decide.questions import (
     MULTI,
     Answer,
@@ -40,7 +45,7 @@ from prefixscore.tasks._decide.questions import (
     parse_questions,
     parse_state,
 )
-from prefixscore.tasks._decide.scope import check_scope, example_question
+from prefixscore.tasks._decide.scope import example_question
 from prefixscore.tasks._decide.zero_shot import Wording
 
 _ANSWER = {
@@ -176,6 +181,9 @@ class QuestionsTask(GoldTask[Prepared]):
             )
         return [replace(question, gold=gold.get(question.id)) for question in questions]
 
+    def unlabelled_questions(self, row: Row) -> list[Question]:
+        return [replace(question, gold=None) for question in self._questions_of(row)]
+
     def _with_labels(self, questions: list[Question]) -> list[Question]:
         """Labels are for the questions of as many candidates, and for a boolean only if alone."""
         labels = self.gold_labels or ()
@@ -282,15 +290,13 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
     def load(self, model: Model) -> None:
         super().load(model)
         if head := self._head_for(model):
-            loaded_head(model, head)
+            load_weights(model, head)
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[DecideRequest | RowError]:
         def request(row: Row) -> DecideRequest:
             state, questions = parse_state(row[self.state_column]), self._questions_of(row)
-            parts = [part for question in questions for part in question.parts()]
             if head := self._head_for(model):
-                check_scope(head.scope, questions)
-                return DecideRequest(questions, head_fans(model, state, parts), head)
+                return prepared_for(model, head, state, questions)
             prompts = self._zero_shot(model, row, state, questions)
             if self._means:
                 prompts = [

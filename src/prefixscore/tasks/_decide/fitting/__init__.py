@@ -1,1 +1,1 @@
-"""Fitting a candidate-set head over a frozen backbone."""
+"""Fitting a head over a frozen model."""

@@ -1,20 +1,16 @@
-"""Stored vectors as training examples, split by state."""
+"""Stored vectors as training examples."""
 
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
-import torch
-from torch import Tensor
 
-from prefixscore._errors import UsageError
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
-from prefixscore.tasks._decide.fitting.encode import REPORT_SHARE, EncodeTask
+from prefixscore.tasks._decide.fitting.encode import VECTORS, EncodeTask, state_key
 from prefixscore.tasks._decide.questions import Question
-
-_STOPPING_SHARE = _CALIBRATION_SHARE = 0.1
-_FEWEST_STATES = 10
+from prefixscore.tasks._decide.readout.vectors import Vectors, vectors_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,61 +18,46 @@ class Example:
     """One labelled question."""
 
     question: Question
-    vectors: Tensor
-    gold: Tensor
-    zero_shot: list[float] | None
-    draw: float
+    vectors: Vectors
+    gold: list[float]
+    state: str
+    """A key. Equal states are always held out together."""
+
+
+@dataclass
+class Examples:
+    """One readout's."""
+
+    labelled: list[Example] = field(default_factory=list)
+    named: list[Vectors] = field(default_factory=list)
+    """The texts of its labels, in their order, unless the row that carried them failed."""
 
     @property
-    def type(self) -> str:
-        return self.question.type
+    def states(self) -> int:
+        return len({example.state for example in self.labelled})
 
 
-@dataclass(frozen=True)
-class Splits:
-    """No state is in two of them."""
-
-    training: list[Example]
-    stopping: list[Example]
-    calibration: list[Example]
-    report: list[Example]
-
-
-def read_examples(parts: Iterable[pa.Table], task: EncodeTask) -> list[Example]:
+def read_examples(
+    parts: Iterable[pa.Table], task: EncodeTask
+) -> dict[tuple[str, str | None], Examples]:
     """The questions that the settled `task` labels, of the rows that did not fail."""
-    examples = []
+    found = defaultdict[tuple[str, str | None], Examples](Examples)
     for part in parts:
-        encoded = part[task.column_prefix + "encoded_questions"]
-        draws = part[task.column_prefix + "state_draw"].to_pylist()
         rows = read_rows(part, input_columns(task))
-        for row, stored, draw in zip(rows, encoded, draws, strict=True):
-            questions = task.labelled_questions(row) if stored.is_valid else []
-            for question, one in zip(questions, stored.values or (), strict=True):
+        for row, stored in zip(rows, part[task.column_prefix + VECTORS], strict=True):
+            if not stored.is_valid:
+                continue
+            flat = (vector.values.to_numpy() for vector in stored)
+            (state, questions, readouts), *names = task.readings(row)
+            vectors = vectors_of(flat, questions, readouts)
+            for question, readout, own in zip(questions, readouts, vectors, strict=True):
                 if gold := task.gold_of(question):
-                    vectors = torch.tensor(one["vectors"].values.to_numpy()).view(len(gold), -1)
-                    zero_shot = one["zero_shot"].as_py()
-                    examples.append(Example(question, vectors, torch.tensor(gold), zero_shot, draw))
-    return examples
-
-
-def split_by_state(examples: list[Example]) -> Splits:
-    draws = sorted({example.draw for example in examples})
-    if len(draws) < _FEWEST_STATES:
-        raise UsageError(
-            f"only {len(draws)} different states are usable; fitting holds some out, so it needs "
-            f"at least {_FEWEST_STATES}, and hundreds to fit well"
-        )
-    # Among few states, chance may put none, or too many, under the report's share.
-    reported = min(max(sum(draw < REPORT_SHARE for draw in draws), 1), len(draws) // 2)
-    calibrating = reported + round(_CALIBRATION_SHARE * len(draws))
-    stopping = calibrating + round(_STOPPING_SHARE * len(draws))
-
-    def between(low: float, high: float) -> list[Example]:
-        return [example for example in examples if low <= example.draw < high]
-
-    return Splits(
-        training=between(draws[stopping], 1),
-        stopping=between(draws[calibrating], draws[stopping]),
-        calibration=between(draws[reported], draws[calibrating]),
-        report=between(0, draws[reported]),
-    )
+                    example = Example(question, own, gold, state_key(state))
+                    found[readout.type, readout.question].labelled.append(example)
+            for _, asked, [readout] in names:
+                named = found[readout.type, readout.question].named
+                # Equal states all carry the labels, and the first is enough.
+                named += vectors_of(flat, asked, [readout])[: len(readout.labels) - len(named)]
+    for examples in found.values():  # so that the head does not depend on the rows' order
+        examples.labelled.sort(key=lambda example: example.state)
+    return found

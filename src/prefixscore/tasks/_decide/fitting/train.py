@@ -1,117 +1,115 @@
-"""Training the head on stored vectors, and fitting its temperatures."""
+"""Fitting one readout on all its examples, and cross-validating the whole of that."""
 
-import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch import Tensor
 
+from prefixscore.tasks._decide.fitting.calibrate import calibrate, fit_thresholds
 from prefixscore.tasks._decide.fitting.examples import Example
-from prefixscore.tasks._decide.head import CandidateHead
-from prefixscore.tasks._decide.head_files import QUESTION_TYPES
+from prefixscore.tasks._decide.fitting.ridge import Ridge
+from prefixscore.tasks._decide.questions import MULTI, Answer
+from prefixscore.tasks._decide.readout.kernel import Block, Kernel, likeness
+from prefixscore.tasks._decide.readout.spec import Readout, probabilities
+from prefixscore.tasks._decide.readout.vectors import Vectors
 
-# Chosen on held-out Banking77 training states. At the scorer's rate, the set encoder memorises.
-_WIDTH, _LAYERS, _SCORER_WIDTH = 64, 1, 128
-_SCORER_RATE, _SET_RATE, _WEIGHT_DECAY = 1e-3, 1e-4, 0.1
-_BATCH, _INPUT_DROPOUT, _AVERAGING = 32, 0.1, 0.95
-_FEWEST_STEPS, _MOST_STEPS = 20, 1000  # in a round, which is otherwise one epoch
-_MOST_ROUNDS, _PATIENCE = 100, 4
-
-
-def train_head(training: Sequence[Example], stopping: Sequence[Example]) -> CandidateHead:
-    """The head from the round with the lowest log loss on `stopping`. The seed is fixed."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        mean, spread = _moments(training)
-        head = _initial_head(spread)
-        optimizer = _optimizer(head)
-        averaged = AveragedModel(head, multi_avg_fn=get_ema_multi_avg_fn(_AVERAGING))
-        batches = _endless_batches(training)
-        steps = min(max(len(training) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
-
-        best, least, stale = _uncentred(head, mean), torch.inf, 0
-        for _ in range(_MOST_ROUNDS):
-            for _, batch in zip(range(steps), batches, strict=False):
-                noisy = [nn.functional.dropout(e.vectors - mean, _INPUT_DROPOUT) for e in batch]
-                optimizer.zero_grad()
-                _log_loss(head(noisy), _golds(batch)).mean().backward()
-                optimizer.step()
-                averaged.update_parameters(head)
-            latest = _uncentred(averaged.module, mean)
-            loss = float(_log_loss(_logits(latest, stopping), _golds(stopping)).mean())
-            best, least, stale = (latest, loss, 0) if loss < least else (best, least, stale + 1)
-            if stale == _PATIENCE:
-                break
-    return best
+_MIXES, _PENALTIES = (0.0, 0.3, 1.0), (0.01, 0.1, 1.0, 10.0)
+_MOST_LANDMARKS, _FOLDS = 2048, 5
 
 
-def fit_temperatures(head: CandidateHead, examples: Sequence[Example]) -> dict[str, float]:
-    """For each type, the temperature with the lowest log loss; 1 for a type with no example."""
-    temperatures = dict.fromkeys(QUESTION_TYPES, 1.0)
-    grid = torch.linspace(-3, 3, 301).double()
-    for kind in QUESTION_TYPES:
-        if alike := [example for example in examples if example.type == kind]:
-            logits, golds = _logits(head, alike), _golds(alike)
-            # The square is a weak pull towards 1: a few right answers would otherwise argue for 0.
-            costs = [_log_loss(logits / log.exp(), golds).sum() + log**2 for log in grid]
-            temperatures[kind] = round(float(grid[torch.stack(costs).argmin()].exp()), 4)
-    return temperatures
+@dataclass(frozen=True)
+class _Trial:
+    """One setting: the fit on all rows, and each example's evidence by a fit without its state."""
+
+    mix: float
+    weights: Tensor
+    held_out: np.ndarray
 
 
-def _moments(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    """Each dimension's mean and standard deviation, without a second copy of the vectors."""
-    count = sum(len(example.vectors) for example in examples)
-    total = torch.zeros(examples[0].vectors.shape[1], dtype=torch.float64)
-    mean = sum((example.vectors.sum(0) for example in examples), total) / count
-    variance = sum(((e.vectors - mean).square().sum(0) for e in examples), total) / count
-    return mean.float(), variance.sqrt().float().clamp(min=1e-6)
+def train(
+    readout: Readout, examples: Sequence[Example], named: Sequence[Vectors]
+) -> tuple[Kernel, list[Answer]]:
+    """The fitted readout, and for each example an answer that its own gold had no part in.
+
+    `named` has each label's own text, read as a state. Each counts as an example of its label.
+    """
+    columns = [readout.columns(example.question) for example in examples]
+    shape = len(examples), len(readout.labels) or max(map(len, columns))
+    gold, offered = np.zeros(shape), np.zeros(shape, bool)
+    for row, (example, own) in enumerate(zip(examples, columns, strict=True)):
+        gold[row, own], offered[row, own] = example.gold, True
+    vectors = [*(example.vectors for example in examples), *named]
+    blocks = {name: _block([own[name] for own in vectors]) for name in readout.blocks}
+    trials = list(_trials(readout, blocks, vectors, [e.state for e in examples], gold, offered))
+
+    def chosen_by(rows: np.ndarray) -> tuple[Readout, _Trial, np.ndarray]:
+        """The best setting by these examples alone, and its probabilities for all."""
+        known = gold[rows], offered[rows]
+        found = [calibrate(readout.type, trial.held_out[rows], *known) for trial in trials]
+        (_, scale, bias), trial = min(zip(found, trials, strict=True), key=lambda one: one[0])
+        fitted = replace(readout, mix=trial.mix, scale=scale, bias=bias)
+        logits = np.where(offered, scale * trial.held_out + bias, -np.inf)
+        predicted = probabilities(readout.type, logits)
+        if readout.type == MULTI:
+            thresholds = fit_thresholds(predicted[rows], *known, each=not readout.is_ranker)
+            fitted = replace(fitted, thresholds=thresholds)
+        return fitted, trial, predicted
+
+    folds = np.unique([example.state for example in examples], return_inverse=True)[1] % _FOLDS
+    answers = {}
+    for fold in range(_FOLDS):
+        fitted, _, predicted = chosen_by(folds != fold)
+        for row in np.flatnonzero(folds == fold):
+            question, shares = examples[row].question, predicted[row, columns[row]].tolist()
+            answers[row] = question.answer(shares, fitted.thresholds_for(question))
+    fitted, trial, _ = chosen_by(np.arange(len(examples)))
+    kernel = Kernel(fitted, {name: blocks[name] for name in fitted.blocks}, trial.weights)
+    return kernel, [answers[row] for row in sorted(answers)]
 
 
-def _initial_head(spread: Tensor) -> CandidateHead:
-    """It starts as a scorer of each standardised vector alone."""
-    head = CandidateHead(len(spread), _WIDTH, _LAYERS, _SCORER_WIDTH)
-    typical = spread.square().mean().sqrt()
-    nn.init.zeros_(head.proj_out.weight)
-    nn.init.zeros_(head.proj_out.bias)
-    head.get_parameter("scorer.norm.weight").data = (typical / spread).clamp(max=100)
-    return head
+def _block(vectors: Sequence[np.ndarray]) -> Block:
+    """Its landmarks are the same rows in every block."""
+    rows = torch.from_numpy(np.concatenate(vectors))
+    spread, mean = torch.std_mean(rows, 0)
+    # In a dimension that barely varies, standardising would magnify nothing but rounding.
+    usual = spread.median(-1, keepdim=True).values
+    size = mean.abs().median(-1, keepdim=True).values
+    block = Block(mean, spread.maximum(0.1 * usual + 1e-3 * size + 1e-12), torch.empty(0))
+    chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_LANDMARKS])
+    return block._replace(landmarks=block.directions(rows[chosen]).half().float())
 
 
-def _optimizer(head: CandidateHead) -> torch.optim.Optimizer:
-    mixing = [p for name, p in head.named_parameters() if not name.startswith("scorer.")]
-    groups = [
-        {"params": list(head.scorer.parameters()), "lr": _SCORER_RATE},
-        {"params": mixing, "lr": _SET_RATE},
-    ]
-    return torch.optim.AdamW(groups, weight_decay=_WEIGHT_DECAY)
-
-
-@torch.no_grad()
-def _uncentred(trained: nn.Module, mean: Tensor) -> CandidateHead:
-    """A copy that gives for `v` what `trained` gives for `v - mean`."""
-    head = copy.deepcopy(trained).eval()
-    assert isinstance(head, CandidateHead)
-    head.proj_in.bias.sub_(head.proj_in.weight @ mean)
-    head.proj_out.bias.sub_(mean)
-    return head
-
-
-def _endless_batches(examples: Sequence[Example]) -> Iterator[list[Example]]:
-    while True:
-        for indices in torch.randperm(len(examples)).split(_BATCH):
-            yield [examples[index] for index in indices.tolist()]
-
-
-def _logits(head: CandidateHead, examples: Sequence[Example]) -> Tensor:
-    logits = head.infer([example.vectors for example in examples])
-    return pad_sequence(logits, batch_first=True, padding_value=-torch.inf)
-
-
-def _golds(examples: Sequence[Example]) -> Tensor:
-    return pad_sequence([example.gold for example in examples], batch_first=True)
-
-
-def _log_loss(logits: Tensor, golds: Tensor) -> Tensor:
-    return -(logits.log_softmax(1).masked_fill(golds == 0, 0) * golds).sum(1)
+def _trials(
+    readout: Readout,
+    blocks: dict[str, Block],
+    vectors: Sequence[Vectors],
+    states: list[str],
+    gold: np.ndarray,
+    offered: np.ndarray,
+) -> Iterator[_Trial]:
+    cosines = {name: block.cosines([v[name] for v in vectors]) for name, block in blocks.items()}
+    among = {name: block.landmarks @ block.landmarks.T for name, block in blocks.items()}
+    counts, named = offered.sum(1), len(vectors) - len(gold)
+    if readout.is_ranker:  # a row for each option
+        targets, groups = (
+            torch.from_numpy(gold[offered])[:, None],
+            np.repeat(states, counts).tolist(),
+        )
+    else:
+        targets = torch.from_numpy(np.vstack([gold, np.eye(named, gold.shape[1])]))
+        groups = [*states, *range(named)]
+    for mix in (1.0,) if readout.is_ranker else _MIXES:
+        shares = replace(readout, mix=mix).blocks
+        rows = likeness(cosines, shares)
+        if readout.is_ranker and readout.type != MULTI:  # a softmax ignores what options share
+            for options in (*rows.split(counts.tolist()), *targets.split(counts.tolist())):
+                options -= options.mean(0)
+        ridge = Ridge(rows, likeness(among, shares), groups)
+        for penalty in _PENALTIES:
+            scores, held_out = ridge.held_out(targets, penalty).numpy(), np.zeros(gold.shape)
+            held_out[offered] = (
+                scores.ravel() if readout.is_ranker else scores[: len(gold)][offered]
+            )
+            yield _Trial(mix, ridge.weights(targets, penalty), readout.evidence(held_out))

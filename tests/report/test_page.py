@@ -28,7 +28,7 @@ def test_the_page_stands_alone_and_a_label_of_html_stays_text(
     assert HTML in page.locator("td").all_text_contents()
     assert page.locator("svg text", has_text="<img src=x").is_visible()
     charts = page.locator("svg").all()
-    assert len(charts) == (1 if compared else 3)
+    assert len(charts) == (2 if compared else 3)
     for chart in charts:
         frame = chart.bounding_box()
         dots = [dot.bounding_box() for dot in chart.locator(".dot use").all()]

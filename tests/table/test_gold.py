@@ -13,7 +13,7 @@ from prefixscore._labels.gold import readings
 from prefixscore._labels.metrics import interval
 from prefixscore.tasks import DecideTask, ScoreTask
 from prefixscore.tasks._decide.fitting.encode import EncodeTask
-from prefixscore.tasks._decide.fitting.labelling import settle_gold
+from prefixscore.tasks._decide.fitting.labelling import settle
 from tests.support import CASES
 
 TOPICS = ["World", "Sports", "Business", "Science"]
@@ -214,8 +214,7 @@ def test_decide_reads_the_options_gold_from_one(flags, cli, tiny_model, tmp_path
     assert "reading their gold as one-based" in run.out and f"({right} of 4;" in run.out
 
 
-def test_fit_refuses_ambiguous_gold_before_it_encodes(cli, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 1)
+def test_fit_refuses_ambiguous_gold_before_it_encodes(cli, tiny_model, tmp_path):
     source, head = tmp_path / "in.csv", tmp_path / "head"
     source.write_text("text,gold\n" + "".join(f"News {n},1\n" for n in range(12)))
     job = ["fit", source, head, "--model", tiny_model, "--no-ray", *ASKED, "--gold-column=gold"]
@@ -236,10 +235,10 @@ def test_fit_refuses_ambiguous_gold_before_it_encodes(cli, tiny_model, tmp_path,
 )
 def test_levels_are_labelled_by_the_format_that_fits(levels, shift):
     question = {"type": "score", "question": "How good?", "levels": levels}
-    rows = [{"questions": [question | {"gold": n + shift}]} for n in range(5)]
-    task, _ = settle_gold([pa.Table.from_pylist(rows)], EncodeTask())
+    rows = [{"state": str(n), "questions": [question | {"gold": n % 5 + shift}]} for n in range(10)]
+    task, _ = settle([pa.Table.from_pylist(rows)], EncodeTask())
     golds = [task.gold_of(*task.labelled_questions(row)) for row in rows]
-    assert [gold.index(1) for gold in golds] == list(range(5))
+    assert [gold.index(1) for gold in golds] == list(range(5)) * 2
 
 
 def test_questions_and_gold_as_pandas_writes_them():

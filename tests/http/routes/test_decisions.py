@@ -33,10 +33,7 @@ def assert_served_as(app, scorer, questions=QUESTIONS):
     assert scored.status_code == 200
 
 
-def test_a_fitted_head_is_served_over_its_own_backbone_only(
-    make_app, cli, tiny_model, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("prefixscore.tasks._decide.fitting.train._MOST_ROUNDS", 2)
+def test_a_fitted_head_is_served_over_its_own_backbone_only(make_app, cli, tiny_model, tmp_path):
     rows, head = tmp_path / "rows.jsonl", tmp_path / "head"
     labelled = [QUESTIONS[1] | {"gold": "b"}]
     rows.write_text(

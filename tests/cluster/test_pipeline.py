@@ -64,8 +64,10 @@ def test_of_two_parts_in_one_actor_the_deadly_one_is_named(run_ids, tmp_path):
                     file.write("x")
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    with pytest.raises(RunError, match=r"rows 5 to 9 of .*parquet killed their actor 3 times"):
+    with pytest.raises(RunError) as failure:
         run_ids(Deadly(), gpus_per_actor=1, actors=1)
+    eventually(lambda: ray.available_resources().get("GPU") == 1, seconds=60)  # the error is held
+    failure.match(r"rows 5 to 9 of .*parquet killed their actor 3 times")
     assert deaths.read_text() == "xxx" and not (tmp_path / "out" / "_SUCCESS").exists()
     assert run_ids(CopyIds(), no_ray=True) == list(range(20))
 

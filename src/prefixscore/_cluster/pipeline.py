@@ -1,5 +1,6 @@
 """The batch pipeline on Ray Data: part numbers -> readers -> `Scorer` actors."""
 
+import gc
 import logging
 import os
 import warnings
@@ -200,6 +201,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as wrapped:
+        _let_go_of_actors(wrapped)
         error: BaseException = wrapped
         while type(error) not in (UsageError, RunError, DeadlyPartError):
             if not (inner := getattr(error, "cause", None) or error.__cause__):
@@ -207,3 +209,11 @@ def _explained() -> Iterator[None]:
                 raise RunError(f"a worker failed: {cause}") from wrapped
             error = inner
         raise type(error)(*error.args) from wrapped
+
+
+def _let_go_of_actors(error: BaseException | None) -> None:
+    """An actor keeps its GPU for as long as a frame of Ray Data's holds its handle."""
+    while error:
+        error.__traceback__ = error.__context__ = None
+        error = error.__cause__
+    gc.collect()

@@ -3,6 +3,7 @@ import secrets
 import shutil
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,7 @@ from hypothesis import settings
 from prefixscore._cli.app import run
 from prefixscore._cluster.startup import QUIET_ENVIRONMENT, connected
 from prefixscore._model import quiet_libraries
+from prefixscore._text.cuts import find_cuts
 
 # Before anything imports Ray: no test may listen on, or talk to, anything but 127.0.0.1.
 os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -35,6 +37,28 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "shared_ray" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+def pytest_runtest_setup(item):
+    """Ray's tests are the longest chain and often wait, so the others use what they leave idle."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("xdist_group"):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_tokenizer_tried_once():
+    """Hundreds of tests load the same tokenizer, and finding its cuts is a fifth of each load."""
+    known = {}
+
+    def cuts_of(backend):
+        if backend.get_vocab_size() > 1000:  # too long to write out, and seldom loaded
+            return find_cuts(backend)
+        if (text := backend.to_str()) not in known:
+            known[text] = find_cuts(backend)
+        return known[text]
+
+    with mock.patch("prefixscore._text.tokenizer.find_cuts", cuts_of):
+        yield
 
 
 @pytest.fixture(scope="session")

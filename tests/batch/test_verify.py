@@ -15,9 +15,7 @@ def test_a_sound_model_passes(cli, tiny_model, dtype):
 
 
 def test_a_fault_that_the_probe_misses_exits_with_1(cli, tiny_model, tmp_path, monkeypatch):
-    sound = Run.scores
-    monkeypatch.setattr(
-        Run, "scores", lambda run, values: sound(run, values - int(len(run.forest) > 80))
-    )
+    sound = Run.values
+    monkeypatch.setattr(Run, "values", lambda run: lambda: sound(run)() - int(len(run.forest) > 80))
     run = cli("verify", save_rows(tmp_path / "in.parquet", 30), "--model", tiny_model)
     assert run.status == 1 and "24 candidates are beyond the tolerance" in run.err

@@ -21,7 +21,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 port = sys.argv[1]
 options = dict(node_ip_address="127.0.0.1", dashboard_agent_listen_port=0)
-options |= dict(num_cpus=1, num_gpus=1, resources={"worker": 1}, include_log_monitor=False)
+options |= dict(num_cpus=1, num_gpus=1, include_log_monitor=False)
 node = Node(RayParams(gcs_address=f"127.0.0.1:{port}", **options), head=False)
 print("Ray runtime started")
 signal.pause()
@@ -30,7 +30,7 @@ signal.pause()
 
 @contextmanager
 def two_nodes():
-    """Each has one CPU and one logical GPU. Only the second has the resource `worker`."""
+    """Each has one CPU and one logical GPU."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, for sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")}

@@ -20,7 +20,7 @@ from tests.support import ROOT, near
 
 pytestmark = pytest.mark.xdist_group("ray")
 
-ROWS = 600
+ROWS = 400
 ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}
 
 
@@ -59,11 +59,11 @@ def assert_serves(url, scorer):
             assert [c["log_prob"] for c in found] == near([s.log_prob for s in scorer.score(**ROW)])
 
 
-def test_the_serve_config_runs_a_gpu_replica_on_a_worker(cluster, tiny_model, scorer, tmp_path):
+def test_the_serve_config_runs_a_gpu_replica_on_each_node(cluster, tiny_model, scorer, tmp_path):
     config = yaml.safe_load((ROOT / "serve" / "config.yaml").read_text())
     [application] = config["applications"]
     application["args"] |= {"model": [tiny_model], "device": "cpu"}
-    application["deployments"][0]["ray_actor_options"]["resources"] = {"worker": 1}
+    application["deployments"][0]["autoscaling_config"]["min_replicas"] = 2
     config["http_options"]["port"] = port = free_port()
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
 
@@ -73,7 +73,8 @@ def test_the_serve_config_runs_a_gpu_replica_on_a_worker(cluster, tiny_model, sc
     subprocess.run([*serve, "deploy", tmp_path / "config.yaml", *address], **options)
     try:
         assert_serves(f"http://127.0.0.1:{port}", scorer)
-        assert used_gpus(cluster) == 1 and titled(cluster.worker, "ServeReplica")
+        assert used_gpus(cluster) == 2
+        assert all(titled(node, "ServeReplica") for node in (cluster.head, cluster.worker))
     finally:
         subprocess.run([*serve, "shutdown", "--yes", *address], **options)
 

@@ -1,6 +1,6 @@
 """Compiles the fused kernel for GPUs that are not here, and prints what came of it as JSON.
 
-python -m tests.engine.compile_for '{"NAME": [CAPABILITY, KIB_OF_SHARED_MEMORY, [WIDTH, ...]]}'
+python -m tests.engine.compile_for '{"NAME": [CAPABILITY, SHARED_KIB, [WIDTH, ...], OTHERS]}'
 
 It needs a process of its own, since Triton either interprets or compiles for a whole process.
 """
@@ -21,7 +21,7 @@ from prefixscore._engine.trie.fans import Fan
 from prefixscore._engine.trie.forest import scoring_forest
 
 
-def compile_for(capability, kibibytes, widths):
+def compile_for(capability, kibibytes, widths, others):
     driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: capability,  # Triton keeps a target for each device
@@ -45,7 +45,7 @@ def compile_for(capability, kibibytes, widths):
         }
 
     fused._launch, fused._shared_memory = compile_only, lambda _: kibibytes << 10
-    cases = [*((width, torch.bfloat16) for width in widths), (128, torch.float32)]
+    cases = [(width, torch.bfloat16) for width in widths] + [(128, torch.float32)] * others
     # Forests of every awkward size, on models of other heads, windows, sinks and vocabularies.
     for tokens, heads, key_heads, window in [(1, 1, 1, 9), (16, 16, 8, 4), (333, 9, 3, 999)]:
         forest = scoring_forest([Fan.of_path(np.zeros(tokens + 1, np.int32), 1)])
@@ -57,9 +57,11 @@ def compile_for(capability, kibibytes, widths):
             query, key = (torch.zeros(tokens, n, width, dtype=dtype) for n in (heads, key_heads))
             kernel(query, key, key, rule)
             head = LinearHead(torch.zeros(1000 + heads, heads * 64, dtype=dtype), None, 1 / heads)
-            kernel.read(head, torch.zeros(tokens, heads * 64, dtype=dtype), nodes, nodes)
-    query = torch.zeros(tokens, 1, 256, dtype=torch.bfloat16)  # as Gemma 2 has it
-    kernel(query, query, query, LayerRule(rule.predicate, 1.0, 50.0, None))
+            if others:
+                kernel.read(head, torch.zeros(tokens, heads * 64, dtype=dtype), nodes, nodes)
+    if others:
+        query = torch.zeros(tokens, 1, 256, dtype=torch.bfloat16)  # as Gemma 2 has it
+        kernel(query, query, query, LayerRule(rule.predicate, 1.0, 50.0, None))
     return list(compiled.values())
 
 

@@ -129,7 +129,7 @@ def test_out_of_memory_halves_the_budget_which_later_recovers(error):
     assert 5 <= engine.shared.budget.tokens <= 12
 
     module.model.norm.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0][0])))
-    assert_as_eager(engine, tiny_module(), branching_paths(120))
+    assert_as_eager(engine, tiny_module(), branching_paths(400))
     assert engine.shared.budget.tokens == 64 and sizes[0] <= 12 and sizes[-1] > 50
 
 

@@ -35,7 +35,7 @@ def main(
     asked = [with_boolean(row, n % 2 == 0) for n, row in enumerate(draw_rows(test, rows, seed=0))]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in asked))
-    flags = {"baseline": baseline, "no_ray": True, "strict": True, "rows_per_part": 50}
+    flags = {"baseline": baseline, "no_ray": True, "strict": True, "rows_per_part": 20}
     prefixscore.run(folder / "rows.jsonl", folder / "out", model=model, task=DecideTask(), **flags)
 
     answers = pq.read_table(folder / "out")["answers"].to_pylist()

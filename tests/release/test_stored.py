@@ -1,4 +1,4 @@
-"""What each release stored. A case is named after its format, and is never made again."""
+"""What each release stored. A case is named after its format and rules, and is never made again."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from tests.batch.jobs import log_probs, written
 from tests.support import CASES, near
 
 FORMATS = range(1, manifest.FORMAT_VERSION + 1)
-EARLIER = FORMATS[:-1]
+TODAY = f"{manifest.FORMAT_VERSION}_rules_{manifest.RULES}"
 
 
 @pytest.fixture
@@ -48,23 +48,24 @@ def test_a_finished_output_reports_unless_a_part_is_missing_or_a_copy(version, s
     assert run.status == 2 and "part-00001.parquet" in run.err
 
 
-@pytest.mark.parametrize("version", FORMATS[1:])
+@pytest.mark.parametrize("version", [*FORMATS[1:], TODAY])
 def test_the_command_of_a_finished_job_gives_its_summary(version, stored, again):
     out = stored(version)
     kept, run = written(out), again(out, "--gold-column=gold", "--gold-format=index")
     assert run.status == 0 and "5 of 6" in run.out and written(out) == kept, run.err
-    assert ("another release scored these rows" in run.out) == (version in EARLIER)
+    assert ("another release scored these rows" in run.out) == (version != TODAY)
     assert "--top-logprobs was None and is now 2" in again(out, "--top-logprobs=2").err
 
 
 @pytest.mark.parametrize(
-    ("version", "lost"), [*((version, "_SUCCESS") for version in FORMATS), (3, "_summary.json")]
+    ("version", "lost"),
+    [*((version, "_SUCCESS") for version in (*FORMATS, TODAY)), (3, "_summary.json")],
 )
 def test_an_unfinished_job_of_other_rules_is_refused_and_stays_readable(
     version, lost, stored, again, monkeypatch
 ):
     out = stored(version)
-    if version not in EARLIER:
+    if version == TODAY:
         monkeypatch.setattr(manifest, "RULES", manifest.RULES + 1)
     for name in (lost, "part-00001.parquet"):
         (out / name).unlink()
@@ -75,7 +76,7 @@ def test_an_unfinished_job_of_other_rules_is_refused_and_stays_readable(
 
 def test_a_job_of_todays_rules_resumes_to_the_results_that_it_had(stored, again):
     """If these differ, raise `RULES`, and store a job of the new rules."""
-    out, finished = stored(FORMATS[-1]), pq.read_table(CASES / f"output_v{FORMATS[-1]}")
+    out, finished = stored(TODAY), pq.read_table(CASES / f"output_v{TODAY}")
     for name in ("part-00001.parquet", "_SUCCESS", "_summary.json"):
         (out / name).unlink()
     run = again(out)

@@ -38,11 +38,11 @@ _PRIMER = (
 class Wording:
     """Its fields are the task's options of the same names."""
 
-    template: str | None = None
-    list_options: bool = False
-    letters: bool = False
-    rotations: Any = None
-    baseline: str | None = None
+    template: str | None
+    list_options: bool
+    letters: bool
+    rotations: Any
+    baseline: str | None
 
     def check(self) -> None:
         if self.list_options and (self.letters or self.template is not None):

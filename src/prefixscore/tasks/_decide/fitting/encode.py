@@ -16,9 +16,9 @@ from prefixscore._model import Model
 from prefixscore._table.task import Result, Row
 from prefixscore.tasks._decide.answers import TOKENS_LIKE_A_STATE
 from prefixscore.tasks._decide.questions import Question, parse_state
+from prefixscore.tasks._decide.questions_task import QuestionsTask
 from prefixscore.tasks._decide.readout.spec import Readout, Readouts, by_question, readout_for
 from prefixscore.tasks._decide.readout.vectors import LAYERS, read_fans, readout_fans
-from prefixscore.tasks._decide.task import QuestionsTask
 
 FEWEST_STATES = 10
 VECTORS = "vectors"

@@ -1,5 +1,6 @@
 """The Ray Data pipeline, on the suite's shared Ray instance."""
 
+import logging
 import os
 import signal
 from functools import partial
@@ -33,7 +34,9 @@ def run_ids(shared_ray, tiny_model, tmp_path):
         prefixscore.run(rows, out, model=tiny_model, task=task, device="cpu", **flags)
         return pq.read_table(out)["copy"].to_pylist()
 
-    return partial(run, rows_per_part=5)
+    logging.disable()  # pytest would keep Ray's logged errors, and their frames hold the actors
+    yield partial(run, rows_per_part=5)
+    logging.disable(logging.NOTSET)
 
 
 def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(run_ids, tmp_path):

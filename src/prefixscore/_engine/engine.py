@@ -136,9 +136,9 @@ class Engine:
         self._fill(reads, rung, dict(enumerate(entries)))
         if not (spoiled := reads.spoiled()):
             return
-        if rung.shared:
+        for mode in filter(None, (rung.shared, rung.beyond)):
             with self._turn():  # a call that met the NaN in the cache meanwhile also ends up here
-                rung.shared.forget()
+                mode.forget()
         for retry in rung.retries():
             try:
                 self._fill(reads, retry, {number: reads.fans[number] for number in spoiled})
@@ -151,26 +151,33 @@ class Engine:
 
     def _fill(self, reads: Reads, rung: Rung, entries: dict[int, Fan | Contest]) -> None:
         """Compute these entries, which are numbered as the fans of `reads` are."""
-        unshared, contests, together = [], {}, []
+        short, long = dict[int, Fan | Contest](), dict[int, Fan | Contest]()
         for number, entry in entries.items():
             fan = reads.fans[number]
-            if not rung.shared or fan.longest - (not fan.last_is_fed) > self._ladder.longest_shared:
-                unshared.append(number)
-            elif isinstance(entry, Contest):
-                contests[number] = entry
+            fits = fan.longest - (not fan.last_is_fed) <= self._ladder.longest_packed
+            (short if fits else long)[number] = entry
+        unshared = []
+        for mode, some in ((rung.shared, short), (rung.beyond, long)):
+            if mode:
+                self._fill_shared(reads, mode, some, wide=rung.wide)
             else:
-                together.append(number)
-        if rung.shared and contests:
-            with self._searches:
-                search(rung.shared, contests, reads, self._turn)
+                unshared += list(some)
         if unshared:
             with self._turn(wide=rung.wide):
                 queued = rung.plain.read([reads.fans[number] for number in unshared], reads.top)
             reads.fill(unshared, queued().numpy())
-        if rung.shared and together:
+
+    def _fill_shared(
+        self, reads: Reads, mode: SharedMode, entries: dict[int, Fan | Contest], *, wide: bool
+    ) -> None:
+        contests = {n: entry for n, entry in entries.items() if isinstance(entry, Contest)}
+        if contests:
+            with self._searches:
+                search(mode, contests, reads, self._turn)
+        if together := [number for number in entries if number not in contests]:
             forest = scoring_forest([reads.fans[number] for number in together], reads.top)
-            with self._turn(wide=rung.wide):
-                queued = rung.shared.start(forest).whole()
+            with self._turn(wide=wide):
+                queued = mode.start(forest).whole()
             reads.fill(together, queued().numpy())
 
     def _compile_if_due(self) -> None:

@@ -12,11 +12,13 @@ from prefixscore._engine.cpu.allocator import keep_freed_memory
 from prefixscore._engine.cpu.lanes import Lanes, open_lanes
 from prefixscore._engine.device.memory import Budget, MemoryPlan, plan_memory
 from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.hf.recurrence import input_bytes, state_bytes
 from prefixscore._engine.kernels.fused import FusedKernel
 from prefixscore._engine.kernels.interface import Kernel
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.packed.cache import PrefixCache, bytes_per_token
 from prefixscore._engine.packed.mode import PackedMode
+from prefixscore._engine.packed.states import StatePool
 from prefixscore._engine.run import SharedMode
 from prefixscore._engine.trie.fans import Method, Stats
 from prefixscore._engine.unpacked.forked import ForkedMode
@@ -26,6 +28,8 @@ from prefixscore._engine.unpacked.states import StateCache, StateSize
 from prefixscore._errors import UsageError
 
 _log = logging.getLogger(__name__)
+_TOKENS_FOR_A_STATE, _MOST_FOR_STATES = 32, 0.75  # how a hybrid's prefix cache is divided
+_COPIES_IN_A_SCAN = 6  # of a layer's inputs: gathered, widened, and the states between chunks
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Rung:
     """For the paths that are not shared."""
     wide: bool = False
     """Whether it computes in float32, whatever the weights are in."""
+    beyond: SharedMode | None = None
+    """For the paths that are too long for `shared`, if those can be shared at all."""
 
     def retries(self) -> Iterator["Rung"]:
         """What to try with the rows whose results are not finite.
@@ -69,8 +75,9 @@ class Ladder:
         if self._on_cpu:
             keep_freed_memory(256 << 20)
         self._limit = length_limit(backbone)
-        self.longest_shared = self._limit.tokens if self._limit else 1 << 62
-        self._probe = Probe(backbone, min(self.longest_shared, backbone.context or 1 << 62))
+        self.longest_packed = self._limit.tokens if self._limit else 1 << 62
+        self._longest_shared = 1 << 62 if self._limit and self._limit.can_fork else self.longest_packed
+        self._probe = Probe(backbone, min(self.longest_packed, backbone.context or 1 << 62))
         if self._probe.looks_ahead():
             name = type(backbone.model).__name__
             raise UsageError(f"{name} is not a causal language model: it sees later tokens")
@@ -82,13 +89,15 @@ class Ladder:
                 fallback = None if mode.kernel is FusedKernel else fallback
                 if fallback:
                     _log.warning("%s%s.", fallback[0].upper(), fallback[1:])
-                reason = "forest, since a test forest matches separate forwards"
-                return self._sharing(self._sized(mode), reason, mode.kernel.name, fallback)
+                return self._forest(mode, fallback)
             if mode.kernel is FusedKernel:
                 fallback = f"the fused kernel cannot be used, so the model runs slower: {fault}"
             _log.info("The %s kernel fails: %s.", mode.kernel.name, fault)
         if not (forking_fault := self._probe.forking_fault()):
-            return self._sharing(self._forked(), f"forked, since {fault}")
+            forks, method = self._forked(), Method("shared", f"forked, since {fault}")
+            if self._limit and self._limit.can_fork:
+                return Rung(method, forks, OneByOne(self._backbone, self._stats), beyond=forks)
+            return self._sharing(forks, method)
         cause = f"{fault}, and {forking_fault}"
         _log.warning("This model's prefixes cannot be shared, so it runs slower: %s.", cause)
         return self.plain_rung(cause)
@@ -103,21 +112,32 @@ class Ladder:
         assert isinstance(rung.shared, PackedMode)
         mode, method = replace(rung.shared), rung.method
         if not (fault := self._probe.compiling_fault(mode)):
-            return Rung(replace(method, compiled=True, eager_reason=None), mode, rung.plain)
+            method = replace(method, compiled=True, eager_reason=None)
+            return replace(rung, method=method, shared=mode)
         fallback = f"the layers cannot be compiled, so the model runs slower: {fault}"
         _log.warning("%s%s.", fallback[0].upper(), fallback[1:])
         fallback = "; ".join(filter(None, [method.fallback, fallback]))
         method = replace(method, fallback=fallback, eager_reason="compiling failed")
         return replace(rung, method=method)
 
-    def _sharing(
-        self, mode: SharedMode, reason: str, kernel: str | None = None, fallback: str | None = None
-    ) -> Rung:
-        plain = OneByOne(self._backbone, self._stats)
-        if limit := self._limit:
-            reason += f"; paths over {limit.tokens} tokens run alone ({limit.reason})"
-            plain = self._plain()
-        return Rung(Method("shared", reason, kernel, fallback), mode, plain)
+    def _forest(self, mode: PackedMode, fallback: str | None) -> Rung:
+        reason = "forest, since a test forest matches separate forwards"
+        method, limit = Method("shared", reason, mode.kernel.name, fallback), self._limit
+        if not limit or not limit.can_fork or self._probe.forking_fault():
+            return self._sharing(self._sized(mode), method)
+        reason += f"; paths over {limit.tokens} tokens are forked ({limit.reason})"
+        return Rung(
+            replace(method, reason=reason),
+            self._sized(mode, cache_share=0.5),
+            OneByOne(self._backbone, self._stats),
+            beyond=self._forked(cache_share=0.5),
+        )
+
+    def _sharing(self, mode: SharedMode, method: Method) -> Rung:
+        if not (limit := self._limit):
+            return Rung(method, mode, OneByOne(self._backbone, self._stats))
+        reason = f"{method.reason}; paths over {limit.tokens} tokens run alone ({limit.reason})"
+        return Rung(replace(method, reason=reason), mode, self._plain())
 
     def _ways_to_pack(self) -> Iterator[PackedMode]:
         for kernel, lanes in _kernels(self._backbone, self._may_copy):
@@ -126,17 +146,25 @@ class Ladder:
             if self._backbone.last_feed_forward:
                 yield replace(way, skips_unread=False)
 
-    def _sized(self, mode: PackedMode) -> PackedMode:
-        layout = mode.layout()
-        plan = self._plan(bytes_per_token(layout), mode.lanes.count if mode.lanes else 0)
+    def _sized(self, mode: PackedMode, cache_share: float = 1) -> PackedMode:
+        layout, recurrent = mode.layout(), mode.recurrent_layout()
+        lanes = mode.lanes.count if mode.lanes else 0
+        plan = self._plan(max(bytes_per_token(layout), 1), lanes, input_bytes(recurrent))
+        room, states = int(plan.cache_bytes * cache_share), None
+        if recurrent:
+            each = state_bytes(recurrent)
+            share = each / (each + _TOKENS_FOR_A_STATE * bytes_per_token(layout))
+            states = StatePool(int(room * min(share, _MOST_FOR_STATES)), recurrent)
+            room = room - states.capacity * each if states.capacity else 0
+            mode = replace(mode, inputs_in_a_state=each // input_bytes(recurrent))
         return replace(
             mode,
-            budget=Budget(min(plan.pass_tokens, self.longest_shared)),
-            cache=PrefixCache(plan.cache_bytes, layout) if plan.cache_bytes else None,
+            budget=Budget(min(plan.pass_tokens, self._longest_shared)),
+            cache=PrefixCache(room, layout, states) if room else None,
             most_held=plan.held_tokens,
         )
 
-    def _forked(self) -> ForkedMode:
+    def _forked(self, cache_share: float = 1) -> ForkedMode:
         size = StateSize.of(self._backbone)
         plan = self._plan(max(size.per_token, 1))
         if self._on_cpu:
@@ -145,7 +173,7 @@ class Ladder:
             self._backbone,
             Budget(plan.pass_tokens),
             self._stats,
-            cache=StateCache(plan.cache_bytes, size) if plan.cache_bytes else None,
+            cache=StateCache(int(plan.cache_bytes * cache_share), size) if plan.cache_bytes else None,
             most_held=plan.held_bytes,
             costs=self._costs(),
             size=size,
@@ -157,17 +185,19 @@ class Ladder:
             return OneByOne(self._backbone, self._stats)
         budget = Budget(self._plan(1).pass_tokens)
         return PaddedBatches(
-            self._backbone, self._stats, self._costs(), budget, self.longest_shared
+            self._backbone, self._stats, self._costs(), budget, self._longest_shared
         )
 
-    def _plan(self, stored_bytes: int, lanes: int = 0) -> MemoryPlan:
+    def _plan(self, stored_bytes: int, lanes: int = 0, recurrent: int = 0) -> MemoryPlan:
+        in_a_scan = _COPIES_IN_A_SCAN * recurrent // max(1, len(self._backbone.mixers))
         return plan_memory(
             self._backbone.device,
             stored_bytes,
-            self._backbone.activation_bytes,
+            self._backbone.activation_bytes + in_a_scan,
             usual_tokens=512 * lanes or (1024 if self._on_cpu else 16384),
             pass_tokens=self._budget,
             cache_bytes=self._cache_bytes,
+            recurrent=recurrent,
         )
 
     def _costs(self) -> Costs:

@@ -7,14 +7,17 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from prefixscore._engine.choose.witness import Witness
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.widening import HALF, InFloat32
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.hf.precision import float32_tolerance, half_tolerance, usual_drift
+from prefixscore._engine.hf.recurrence import state_bytes
 from prefixscore._engine.kernels.check import checked
 from prefixscore._engine.kernels.interface import CannotShareError, Kernel
 from prefixscore._engine.packed.cache import PrefixCache, bytes_per_token
 from prefixscore._engine.packed.mode import PackedMode
+from prefixscore._engine.packed.states import StatePool
 from prefixscore._engine.run import SharedMode
 from prefixscore._engine.trie.fans import Fan, Stats
 from prefixscore._engine.trie.forest import scoring_forest
@@ -26,6 +29,7 @@ from prefixscore._errors import first_line
 
 _AMPLE = 1 << 62
 _DRAWS = 3
+_STATES = 12  # a call fills a quarter of them, and the prompts end or part in three places
 
 
 class Probe:
@@ -108,8 +112,20 @@ class Probe:
     def _packed(self, mode: PackedMode, kernel: type[Kernel]) -> np.ndarray:
         tried = replace(mode, kernel=kernel, stats=Stats(), fewest_in_a_lane=1)
         tried.budget, layout = Budget(self._budget), tried.layout()
-        tried.cache = PrefixCache(self._budget * (bytes_per_token(layout) + 64), layout)
-        return self._shared(tried)
+        room = self._budget * (bytes_per_token(layout) + 64)
+        if not (recurrent := tried.recurrent_layout()):
+            tried.cache = PrefixCache(room, layout)
+            return self._shared(tried)
+
+        # Short paths must also cross chunks, and be handed on both as states and as inputs.
+        states = StatePool(_STATES * state_bytes(recurrent), recurrent, spacing=1)
+        tried.cache = PrefixCache(room, layout, states)
+        tried.budget = Budget(max(1, self._budget * 3 // 8))
+        tried.chunk, tried.inputs_in_a_state = max(2, self._budget // 8), self._budget // 8
+        if tried.compiled:  # a witness would not fit the graphs
+            return self._shared(tried)
+        witness = Witness(scoring_forest(self._fans, self._top))
+        return self._shared(replace(tried, witness=witness.for_pass), witness.check)
 
     def _check_states(self) -> None:
         """A state that a model drops may barely move a short test's scores, so compare states."""
@@ -155,7 +171,10 @@ class Probe:
         values = mode.read(self._fans, self._top)().numpy()
         return values if self._top is None else values[:, 0].astype(np.float64)
 
-    def _shared(self, mode: SharedMode) -> np.ndarray:
-        forest = scoring_forest(self._fans, self._top)
-        values = np.stack([mode.start(forest).whole()().numpy() for _ in ("cold", "cached")])
+    def _shared(self, mode: SharedMode, check: Callable[[], None] = lambda: None) -> np.ndarray:
+        forest, runs = scoring_forest(self._fans, self._top), []
+        for _ in ("cold", "cached"):
+            runs.append(mode.start(forest).whole()().numpy())
+            check()
+        values = np.stack(runs)
         return values if self._top is None else values[..., 0]

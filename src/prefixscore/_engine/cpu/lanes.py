@@ -38,9 +38,9 @@ class Step:
     """A row for each read, once the step has run."""
 
     def run(self, backbone: Backbone) -> None:
-        with closing(self.forest_pass.kept):
+        with closing(self.forest_pass):
             self.values = self.forward(backbone)
-        self.forest_pass.earlier.clear()  # frees what the pass before had kept
+        self.forest_pass.release()
 
 
 def run_in_turn(steps: Iterable[Step], backbone: Backbone) -> Generator[Step, None, None]:
@@ -88,7 +88,7 @@ class Lanes:
                 yield oldest()
         finally:
             for step, _ in started:
-                step.forest_pass.kept.close()  # ends the pass at its next layer
+                step.forest_pass.close()
             wait([future for _, future in started])
 
     @torch.inference_mode()

@@ -46,8 +46,10 @@ def plan_memory(
     usual_tokens: int,
     pass_tokens: int | None,
     cache_bytes: int | None,
+    recurrent: int = 0,
 ) -> MemoryPlan:
-    """A token leaves `stored` bytes behind. The user's `pass_tokens` and `cache_bytes` win."""
+    """A token leaves `stored` bytes behind, and `recurrent` more while a branch below it is open.
+    The user's `pass_tokens` and `cache_bytes` win."""
     free = free_bytes(device)
     if cache_bytes is None:
         cache_bytes = int(free * _FOR_CACHE)
@@ -60,7 +62,7 @@ def plan_memory(
     # While a pass runs, what it hands on stands beside what it was handed: two copies at most.
     fitting = int(free * _FOR_PASSES) // (activation_bytes + 2 * stored)
     tokens = pass_tokens or max(1, min(usual_tokens, fitting))
-    held = min(int(free * _FOR_SEARCH) // (2 * stored), _MOST_PASSES_HELD * tokens)
+    held = min(int(free * _FOR_SEARCH) // (2 * (stored + recurrent)), _MOST_PASSES_HELD * tokens)
     batch = int(free * _FOR_PASSES) // _BATCHES_HELD
     if device.type == "cpu":
         batch = min(batch, _LARGEST_BATCH_ON_A_CPU)

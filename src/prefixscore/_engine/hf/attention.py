@@ -1,10 +1,7 @@
 """Ancestor-only attention, plugged into Hugging Face models through their attention interface."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 import torch
@@ -12,43 +9,14 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prefixscore._engine.device.operators import behind, handle_of, opaque
+from prefixscore._engine.hf.recurrence import Recurrence
+from prefixscore._engine.hf.relay import Relay
 from prefixscore._engine.kernels.interface import CannotShareError, Kernel, LayerRule, Predicate
 
 IMPLEMENTATION = "prefixscore"
 
 KeyValue = tuple[Tensor, Tensor]
 """One layer's keys and values, each [tokens, heads, width]."""
-
-
-class Relay:
-    """Keys and values that one pass hands to the next, which may be only a layer behind it."""
-
-    def __init__(self) -> None:
-        self.layers: list[KeyValue] = []
-        self._closed = False
-        self._changed = threading.Condition()
-
-    def add(self, layer: KeyValue) -> None:
-        with self._changed:
-            if self._closed:
-                raise CancelledError
-            self.layers.append(layer)
-            self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def __iter__(self) -> Iterator[KeyValue]:
-        return map(self._wait_for, count())
-
-    def _wait_for(self, index: int) -> KeyValue:
-        with self._changed:
-            self._changed.wait_for(lambda: index < len(self.layers) or self._closed)
-        if index >= len(self.layers):
-            raise CancelledError
-        return self.layers[index]
 
 
 @dataclass
@@ -64,10 +32,24 @@ class Pass:
     """Takes each layer's new keys and values for the prefix cache."""
     read_rows: Tensor
     """Which of the new tokens are read. The last layer's output is of no use for the others."""
-    kept: Relay = field(default_factory=Relay)
+    recurrence: Recurrence | None = None
+    """The same for a hybrid model's recurrent layers."""
+    kept: Relay[KeyValue] = field(default_factory=Relay)
 
     def __post_init__(self) -> None:
         self.handle = handle_of(self)
+
+    def close(self) -> None:
+        """It hands on no more. If it is still running, it ends at its next layer."""
+        self.kept.close()
+        if self.recurrence:
+            self.recurrence.kept.close()
+
+    def release(self) -> None:
+        """Free what the pass before had kept."""
+        self.earlier.clear()
+        if self.recurrence:
+            self.recurrence.release()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: LayerRule) -> Tensor:
         layer, new = len(self.kept.layers), (key, value)
@@ -80,13 +62,13 @@ class Pass:
         return self.kernel(query, key, value, rule)
 
 
-class _Mask:
+class Mask:
     """A mask over packed positions would be wrong, so kernels evaluate its rule on depths."""
 
     def __init__(self, *, mask_function: Predicate, **_: Any) -> None:
         self.predicate, self.handle = mask_function, handle_of(self)
 
-    def __getitem__(self, index: tuple[object, ...]) -> "_Mask":
+    def __getitem__(self, index: tuple[object, ...]) -> "Mask":
         """Gemma 4 slices its masks for the layers that reuse keys, but keeps every token."""
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise CannotShareError("it cuts its attention mask")
@@ -110,7 +92,7 @@ def _forest_attention(
 ) -> tuple[Tensor, None]:
     if forest_pass is None:
         raise CannotShareError("its layers do not hand keyword arguments on to attention")
-    if not isinstance(attention_mask, _Mask):
+    if not isinstance(attention_mask, Mask):
         raise CannotShareError("it builds its own attention mask")
     for name, argument in others.items():
         if isinstance(argument, Tensor):
@@ -148,4 +130,4 @@ _attend_in_a_graph = opaque(
     lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]),
 )
 AttentionInterface.register(IMPLEMENTATION, _forest_attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _Mask)
+AttentionMaskInterface.register(IMPLEMENTATION, Mask)

@@ -1,9 +1,10 @@
 """A Hugging Face model, seen as a body that gives hidden states and a head."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import Cache
 from prefixscore._engine.hf.attention import IMPLEMENTATION, Pass
 from prefixscore._engine.hf.compiled import CompiledLayers
 from prefixscore._engine.hf.context import context_of, ropes_of
+from prefixscore._engine.hf.hybrids import mixers_of, tree_forwards
 from prefixscore._engine.kernels.head import LinearHead, read_targets
 from prefixscore._engine.kernels.interface import CannotShareError, Kernel
 from prefixscore._engine.trie.ragged import Indices
@@ -71,6 +73,8 @@ class Backbone:
             change = changes.enter_context
             change(_replaced(self.body.config, "_attn_implementation", IMPLEMENTATION))
             change(_only_on_rows(self.last_feed_forward if skip else None, rows))
+            for module, forward in self._tree_forwards if forest_pass.recurrence else ():
+                change(_replaced(module, "forward", MethodType(forward, module)))
             if compiled and len(tokens) > 1:
                 for layer in self.layers:
                     change(_replaced(layer, "forward", partial(compiled.run, layer.forward, rows)))
@@ -82,7 +86,7 @@ class Backbone:
                 use_cache=False,
                 forest_pass=forest_pass,
             )
-        if not forest_pass.kept.layers:
+        if not forest_pass.kept.layers and not forest_pass.recurrence:
             raise CannotShareError("its attention does not go through the attention interface")
         return output.last_hidden_state[0, forest_pass.read_rows]
 
@@ -133,12 +137,21 @@ class Backbone:
         return list(dict.fromkeys(stack))
 
     @cached_property
+    def mixers(self) -> list[Any]:
+        """The recurrent and convolutional modules that have a form for trees."""
+        return mixers_of(self.body)
+
+    @cached_property
     def last_feed_forward(self) -> Any:
         """The last layer's MLP, if it is a plain one: nothing after it mixes tokens."""
         layers = getattr(self.body, "layers", None) or [None]
         mlp = getattr(layers[-1], "mlp", None)
         plain = isinstance(getattr(mlp, "down_proj", None), torch.nn.Linear)
         return mlp if plain else None
+
+    @cached_property
+    def _tree_forwards(self) -> list[tuple[Any, Callable[..., Any]]]:
+        return tree_forwards(self.body)
 
     @cached_property
     def _cache_name(self) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from prefixscore._engine.device.transfers import upload
 from prefixscore._engine.hf.attention import KeyValue
+from prefixscore._engine.packed.states import StateLease, StatePool
 from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import NO_INDICES, Indices
 
@@ -27,8 +28,11 @@ class PrefixCache:
     A token is always used more recently than its descendants, so only leaves are evicted.
     """
 
-    def __init__(self, max_bytes: int, layout: list[KeyValue]) -> None:
-        """`layout` gives each layer's shape, dtype and device."""
+    def __init__(
+        self, max_bytes: int, layout: list[KeyValue], states: StatePool | None = None
+    ) -> None:
+        """`layout` gives each layer's shape, dtype and device. A hybrid model has `states` too."""
+        self.states = states
         fitting = max_bytes // (bytes_per_token(layout) + _INDEX_BYTES_PER_TOKEN)
         self.capacity = min(fitting, _MAX_TOKENS)
         self.pool = [
@@ -47,6 +51,8 @@ class PrefixCache:
         self._hashes = NO_INDICES
         for lease in self.leases:
             lease.is_void = True
+        if self.states:
+            self.states.keep_only(self.slots)
 
     def guess(self, hashes: Indices) -> Indices:
         """For each hash, a slot that has it."""
@@ -70,6 +76,8 @@ class PrefixCache:
             oldest = np.argpartition(self._used[self.slots[evictable]], excess - 1)[:excess]
             gone = evictable[oldest]
             self.slots, self._hashes = (np.delete(a, gone) for a in (self.slots, self._hashes))
+            if self.states:
+                self.states.keep_only(self.slots)
         free[self.slots] = False
         return np.flatnonzero(free)[:count]
 
@@ -99,14 +107,18 @@ class Lease:
         doubtful = np.concatenate([prompt[self._slot[prompt] == _NONE], found[~agrees]])
         missed = forest.path_sums(doubtful)[prompt] > 0
         self._slot[prompt[missed]] = _NONE
-        self.hits = prompt[~missed]
-        cache.touch(self._slot[forest.largest_first(self.hits)])
+        self._known = prompt[~missed]
+        cache.touch(self._slot[forest.largest_first(self._known)])
 
         # When not all fit, prefer the nodes with most below them: a header before a question.
         cache.leases.add(self)
         vacant = cache.vacate(int(missed.sum()))
         self._new = forest.largest_first(prompt[missed])[: len(vacant)]
         self._slot[self._new] = vacant
+
+        self.states = cache.states and StateLease(cache.states, forest, self._slot, self._known)
+        self.hits = self.states.hits if self.states else self._known
+        """The nodes that need not be computed."""
 
     @property
     def slots(self) -> Indices:
@@ -135,9 +147,11 @@ class Lease:
 
     def commit(self) -> None:
         self._cache.leases.discard(self)
+        if self.states:
+            self.states.close(commit=not self.is_void)
         if self.is_void:
             return
         forest, new, slot = self._forest, self._new, self._slot
         parents = slot[forest.parent[new]]
         self._cache.enter(slot[new], forest.prompt_hashes[new], forest.token[new], parents)
-        self._cache.touch(slot[forest.largest_first(np.concatenate([self.hits, new]))])
+        self._cache.touch(slot[forest.largest_first(np.concatenate([self._known, new]))])

@@ -1,6 +1,6 @@
 """The forest mode: a forest is packed into one sequence, and runs in passes of a fixed budget."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +12,19 @@ from torch import Tensor
 from prefixscore._engine.cpu.lanes import Lanes, Step, run_in_turn
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.device.transfers import upload
-from prefixscore._engine.hf.attention import KeyValue, Pass, Relay
+from prefixscore._engine.hf.attention import KeyValue, Pass
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.hf.compiled import CompiledLayers
+from prefixscore._engine.hf.recurrence import Memory, Recurrence
+from prefixscore._engine.hf.relay import Relay
 from prefixscore._engine.kernels.interface import Kernel
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.packed.cache import Lease, PrefixCache
 from prefixscore._engine.run import Run, SharedMode
 from prefixscore._engine.trie.fans import Fan, Stats
 from prefixscore._engine.trie.forest import Forest, scoring_forest
-from prefixscore._engine.trie.ragged import NO_INDICES, Indices
+from prefixscore._engine.trie.lineage import NOTHING_CARRIED, plan_handover
+from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices
 
 _MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
 
@@ -38,6 +41,12 @@ class PackedMode(SharedMode):
     skips_unread: bool = True
     """Whether nodes that are not read leave out the last layer's MLP."""
     compiled: CompiledLayers | None = None
+    chunk: int = 64
+    """How many nodes a recurrent layer takes in one step."""
+    inputs_in_a_state: int = 32
+    """How many nodes' inputs to the recurrent layers take as much memory as one node's states."""
+    witness: Callable[[Indices], Callable[..., None]] | None = None
+    """Gives the `Recurrence.witness` for a pass over these nodes."""
 
     def start(self, forest: Forest) -> "PackedRun":
         return PackedRun(self, forest)
@@ -47,7 +56,7 @@ class PackedMode(SharedMode):
 
     def for_float32(self) -> "PackedMode":
         budget = Budget(-(-self.budget.tokens // 2))
-        return PackedMode(self.backbone, budget, self.stats, skips_unread=self.skips_unread)
+        return replace(self._bare(budget), stats=self.stats, kernel=TiledKernel)
 
     def compile(self) -> CompiledLayers:
         """Compile the layers for this thread and for the lanes, by running a pass in each."""
@@ -65,12 +74,12 @@ class PackedMode(SharedMode):
 
     def layout(self) -> list[KeyValue]:
         """Empty keys and values, shaped as each layer makes them."""
-        alone = replace(
-            self, budget=Budget(2), stats=Stats(), cache=None, lanes=None, compiled=None
-        )
-        run = alone.start(scoring_forest([Fan.to_last(np.zeros(2, np.int32))], top=None))
-        run.compute(np.arange(2))
-        return run.held.layers
+        return self._two_tokens().held.layers
+
+    def recurrent_layout(self) -> list[Memory]:
+        """The same for the states and inputs of its convolutions and scans."""
+        recurrence = self._two_tokens().recurrence if self.backbone.mixers else None
+        return recurrence.kept.layers if recurrence else []
 
     def lanes_for(self, tokens: int, held: int) -> Lanes | None:
         """The lanes, if they suit `tokens` at once with `held` more carried between passes."""
@@ -80,14 +89,25 @@ class PackedMode(SharedMode):
         busy = tokens >= self.lanes.count * self.fewest_in_a_lane
         return self.lanes if busy and held <= _MOST_HELD_IN_LANES else None
 
+    def _bare(self, budget: Budget) -> "PackedMode":
+        return replace(self, budget=budget, stats=Stats(), cache=None, lanes=None, compiled=None)
+
+    def _two_tokens(self) -> "PackedRun":
+        fans = [Fan.to_last(np.zeros(2, np.int32))]
+        run = self._bare(Budget(2)).start(scoring_forest(fans, top=None))
+        run.compute(np.arange(2))
+        return run
+
 
 class PackedRun(Run):
-    """Between passes it holds only the keys and values that later nodes see."""
+    """Between passes it holds only the keys, values and recurrent states that later nodes need."""
 
     def __init__(self, mode: PackedMode, forest: Forest) -> None:
         super().__init__(forest)
         self.mode = mode
-        self.held_nodes, self.held = NO_INDICES, Relay()
+        self.held_nodes, self.held = NO_INDICES, Relay[KeyValue]()
+        self.recurrence: Recurrence | None = None
+        """The last pass's, for what it has kept."""
         self._lease = Lease(mode.cache, forest) if mode.cache else None
         self._hits = self._lease.hits if self._lease else NO_INDICES
         self.done[self._hits] = True
@@ -107,21 +127,66 @@ class PackedRun(Run):
         return len(self.held_nodes) + len(nodes) <= self.mode.most_held
 
     def close(self) -> None:
-        self.held = Relay()
+        self.held, self.recurrence = Relay(), None
         self.mode.stats.cached_tokens += len(self._hits)
         if self._lease:
             self._lease.commit()
 
     def plan(self, nodes: Indices, passes: int, later: Indices = NO_INDICES) -> Iterator[Step]:
-        held_nodes, held = self.held_nodes, self.held
+        held_nodes, held, recurrence = self.held_nodes, self.held, self.recurrence
+        last_child = self._last_children(nodes, later) if self.mode.backbone.mixers else None
         for own in np.array_split(nodes, passes):  # even, since a short last pass is inefficient
             nodes = nodes[len(own) :]
-            step = self._step(own, held_nodes, held, pending=(nodes, later))
+            if last_child is not None:
+                recurrence = self._recurrence(own, recurrence, last_child > own[-1])
+            step = self._step(own, held_nodes, held, recurrence, pending=(nodes, later))
             held_nodes, held = step.kept_nodes, step.forest_pass.kept
             yield step
 
+    def _last_children(self, nodes: Indices, later: Indices) -> Indices:
+        """For every node, its last child among `nodes`. One for a later call counts as last."""
+        forest, last = self.forest, np.full(len(self.forest) + 1, -1)
+        np.maximum.at(last, forest.parent[nodes], nodes)
+        deferred = forest.seen_by(np.arange(len(forest)), later) & ~self.done
+        deferred[nodes] = False
+        last[forest.parent[deferred]] = len(forest)
+        return last[:-1]
+
+    def _recurrence(
+        self, nodes: Indices, before: Recurrence | None, continued: Flags
+    ) -> Recurrence:
+        mode, lease = self.mode, self._lease and self._lease.states
+        device = mode.backbone.device
+        held = before.carried if before else NOTHING_CARRIED
+        cached = lease.continued_by(np.append(held.inputs, nodes)) if lease else NO_INDICES
+        to_cache = lease.wanted_of(nodes) if lease else NO_INDICES
+        handover = plan_handover(
+            self.forest,
+            nodes,
+            held,
+            cached=cached,
+            to_cache=to_cache,
+            continued=continued,
+            run=mode.inputs_in_a_state,
+        )
+        recurrence = Recurrence(
+            handover,
+            mode.chunk,
+            device,
+            cached=lease.load(cached, device) if lease and len(cached) else None,
+            held=iter(before.kept) if before and len(held.states) + len(held.inputs) else None,
+            store=lease.storer(to_cache, device) if lease and len(to_cache) else None,
+        )
+        recurrence.witness = mode.witness(nodes) if mode.witness else None
+        return recurrence
+
     def _step(
-        self, nodes: Indices, held_nodes: Indices, held: Relay, pending: Sequence[Indices]
+        self,
+        nodes: Indices,
+        held_nodes: Indices,
+        held: Relay[KeyValue],
+        recurrence: Recurrence | None,
+        pending: Sequence[Indices],
     ) -> Step:
         mode, forest, lease = self.mode, self.forest, self._lease
         device = mode.backbone.device
@@ -141,6 +206,7 @@ class PackedRun(Run):
             upload(keep, device),
             lease.storer(nodes, device) if lease else None,
             upload(read_rows, device),
+            recurrence,
         )
         tokens, depths = upload(np.stack([forest.token[nodes], forest.depth[nodes]]), device)
 
@@ -163,5 +229,6 @@ class PackedRun(Run):
         if step.values is not None:
             self._store(step.reads, step.values)
         self.held_nodes, self.held = step.kept_nodes, step.forest_pass.kept
+        self.recurrence = step.forest_pass.recurrence
         self.done[step.nodes] = True
         self.mode.stats.computed_tokens += len(step.nodes)

@@ -24,10 +24,12 @@ def necessary_flops(scorer: Scorer, forest: Forest) -> float:
     weights = sum(p.numel() for m in layers for p in m.parameters(recurse=False) if p.dim() > 1)
     heads = config.num_attention_heads
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    kinds = getattr(config, "layer_types", None) or []
+    attending = config.num_hidden_layers - kinds.count("linear_attention")
     return (
         2.0 * weights * len(forest)
         + 2.0 * backbone.head.weight.numel() * len(np.unique(forest.reads))
-        + 4.0 * config.num_hidden_layers * width * float((forest.depth + 1).sum())
+        + 4.0 * attending * width * float((forest.depth + 1).sum())
     )
 
 

@@ -2,8 +2,9 @@
 
 python -m benchmarks.gpu [PARQUET...]
 
-The models have Qwen3's shapes and random weights, so nothing is downloaded. Rows are handed in as
-a job's actor gets them, two parts at once. Tokenising and the output columns are timed.
+The models have the shapes of Qwen3 and of the hybrid Qwen3.5, and random weights, so nothing is
+downloaded. Rows are handed in as a job's actor gets them, two parts at once. Tokenising and the
+output columns are timed.
 """
 
 import argparse
@@ -41,7 +42,9 @@ class Size:
 SIZES = {
     "0.6B": Size(workloads.QWEN3_06B, 1_200_000),
     "8B": Size(workloads.QWEN3_8B, 100_000),
-    "tiny": Size(workloads.TINY, 3_000),  # to try the script without a GPU
+    "hybrid-0.8B": Size(workloads.QWEN35_08B, 600_000),
+    "tiny": Size(workloads.TINY, 3_000),  # these two try the script without a GPU
+    "hybrid-tiny": Size(workloads.TINY_HYBRID, 3_000),
 }
 PARTS, SAMPLED_ROWS, FORKED_ROWS = 6, 256, 8
 MOST_DIFFERENCE = 0.02  # nats a token, in half precision on both sides
@@ -52,7 +55,7 @@ class Field:
 
     def __init__(self, shape: dict, texts: list[str], device: torch.device) -> None:
         torch.manual_seed(0)
-        config = transformers.Qwen3Config(**shape, dtype=torch.float16)
+        config = workloads.config_of(shape, dtype=torch.float16)
         with device:
             module = transformers.AutoModelForCausalLM.from_config(config)
         tokenizer = workloads.trained_tokenizer(texts, config.vocab_size)
@@ -157,7 +160,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("files", nargs="*", type=Path, help="default: generated rows")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["0.6B", "8B"])
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["0.6B", "8B", "hybrid-0.8B"])
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
@@ -169,8 +172,9 @@ def main() -> None:
     print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
     sources = {file.stem: file for file in arguments.files} or {s: s for s in workloads.SHAPES}
     for name in arguments.sizes:
+        config = workloads.config_of(SIZES[name].shape)
         with torch.device("meta"):
-            model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES[name].shape))
+            model = transformers.AutoModelForCausalLM.from_config(config)
         if device.type == "cuda" and 2.6 * model.num_parameters() > free_bytes(device):
             print(f"\n{name} is left out: it does not fit on this GPU.")
             continue

@@ -79,7 +79,19 @@ QWEN3_8B = QWEN3_06B | {
     "num_attention_heads": 32,
     "tie_word_embeddings": False,
 }
-HYBRID_130M = {  # Qwen3.5-0.8B at half its width: three linear-attention layers in every four
+QWEN35_08B = {  # three linear-attention layers in every four
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+HYBRID_130M = {  # the same at half its width
     "model_type": "qwen3_5_text",
     "hidden_size": 512,
     "intermediate_size": 1792,
@@ -99,6 +111,22 @@ TINY = {
     "num_key_value_heads": 1,
     "head_dim": 16,
 }
+
+TINY_HYBRID = TINY | {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+def config_of(shape: dict, **settings):
+    """A Qwen3's, unless the shape names another type."""
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**{"model_type": "qwen3"} | shape | settings)
 
 
 def save_random_model(folder: Path, shape: dict, texts: list[str]) -> str:
@@ -122,11 +150,11 @@ def trained_tokenizer(texts: list[str], most_tokens: int):
 def save_with_tokenizer(folder: Path, tokenizer: str, shape: dict = TINY) -> str:
     """A model with random weights, by default a tiny Qwen3, and the tokenizer of a real model."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(tokenizer)
     loaded.save_pretrained(folder)
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**{"model_type": "qwen3"} | shape | {"vocab_size": len(loaded)})
+    config = config_of(shape, vocab_size=len(loaded))
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -76,7 +76,9 @@ class Ladder:
             keep_freed_memory(256 << 20)
         self._limit = length_limit(backbone)
         self.longest_packed = self._limit.tokens if self._limit else 1 << 62
-        self._longest_shared = 1 << 62 if self._limit and self._limit.can_fork else self.longest_packed
+        self._longest_shared = (
+            1 << 62 if self._limit and self._limit.can_fork else self.longest_packed
+        )
         self._probe = Probe(backbone, min(self.longest_packed, backbone.context or 1 << 62))
         if self._probe.looks_ahead():
             name = type(backbone.model).__name__
@@ -156,7 +158,8 @@ class Ladder:
             share = each / (each + _TOKENS_FOR_A_STATE * bytes_per_token(layout))
             states = StatePool(int(room * min(share, _MOST_FOR_STATES)), recurrent)
             room = room - states.capacity * each if states.capacity else 0
-            mode = replace(mode, inputs_in_a_state=each // input_bytes(recurrent))
+            chunk = 32 if self._on_cpu else 64  # fewer products, or fewer launches
+            mode = replace(mode, chunk=chunk, inputs_in_a_state=each // input_bytes(recurrent))
         return replace(
             mode,
             budget=Budget(min(plan.pass_tokens, self._longest_shared)),
@@ -173,7 +176,9 @@ class Ladder:
             self._backbone,
             Budget(plan.pass_tokens),
             self._stats,
-            cache=StateCache(int(plan.cache_bytes * cache_share), size) if plan.cache_bytes else None,
+            cache=StateCache(int(plan.cache_bytes * cache_share), size)
+            if plan.cache_bytes
+            else None,
             most_held=plan.held_bytes,
             costs=self._costs(),
             size=size,

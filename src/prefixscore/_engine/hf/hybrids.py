@@ -58,7 +58,7 @@ def _convolution(
     activation: str | None = None,
     **_: Any,
 ) -> Tensor:
-    output = _convolve(hidden_states[0].T, weight, bias, forest_pass.handle)
+    output = _convolve(forest_pass, hidden_states[0].T, weight, bias)
     if activation:
         output = ACT2FN[activation](output)
     return output.to(hidden_states.dtype).T[None]
@@ -79,7 +79,7 @@ def _delta_rule(
     dtype, scale = query.dtype, query.shape[-1] ** -0.5
     query, key = query[0].float(), key[0].float()
     query, key = query * (scale * _inverse_length(query)), key * _inverse_length(key)
-    return _scan(query, key, value[0], g[0], beta[0], forest_pass.handle).to(dtype)[None], None
+    return _scan(forest_pass, query, key, value[0], g[0], beta[0]).to(dtype)[None], None
 
 
 def _mamba2_scan(
@@ -96,8 +96,20 @@ def _mamba2_scan(
 ) -> Tensor:
     inputs, steps = hidden_states[0].float(), F.softplus(dt[0].float() + dt_bias).clamp(*dt_limit)
     value, gate = inputs * steps[..., None], decay_rates * steps
-    output = _scan(query[0], key[0], value, gate, None, forest_pass.handle)
+    output = _scan(forest_pass, query[0], key[0], value, gate, None)
     return output.addcmul(inputs, others["D"][:, None])[None]
+
+
+def _convolve(forest_pass: Any, *tensors: Tensor | None) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return _convolve_in_a_graph(*tensors, forest_pass.handle)
+    return forest_pass.recurrence.convolve(*tensors)
+
+
+def _scan(forest_pass: Any, *tensors: Tensor | None) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return _scan_in_a_graph(*tensors, forest_pass.handle)
+    return forest_pass.recurrence.scan(*tensors)
 
 
 def _inverse_length(vectors: Tensor) -> Tensor:
@@ -161,12 +173,12 @@ def _names_in(module: Any) -> set[str]:
 
 
 # The pass is declared as changed, which keeps a layer's calls in their order.
-_convolve = opaque(
+_convolve_in_a_graph = opaque(
     "convolve(Tensor inputs, Tensor weight, Tensor? bias, Tensor(a!) forest_pass) -> Tensor",
     lambda *given: behind(given[-1]).recurrence.convolve(*given[:-1]).contiguous(),
     lambda inputs, *_: inputs.new_empty(inputs.shape, dtype=torch.float32),
 )
-_scan = opaque(
+_scan_in_a_graph = opaque(
     "scan(Tensor query, Tensor key, Tensor value, Tensor gate, Tensor? rate, "
     "Tensor(a!) forest_pass) -> Tensor",
     lambda *given: behind(given[-1]).recurrence.scan(*given[:-1]),

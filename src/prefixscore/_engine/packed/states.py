@@ -120,7 +120,9 @@ class StateLease:
         nodes = np.setdiff1d(np.flatnonzero(has_slot), self.hits)
         is_known = np.isin(np.arange(len(forest)), known)
         # A prompt node always has a child, which follows it.
-        parts = (forest.end[nodes + 1] != forest.end[nodes]) | is_known[nodes] & ~is_known[nodes + 1]
+        parts = (forest.end[nodes + 1] != forest.end[nodes]) | is_known[nodes] & ~is_known[
+            nodes + 1
+        ]
         ends = ~has_slot[nodes + 1] | ((forest.depth[nodes] + 1) % _MILESTONE == 0)
         guesses = nodes[ends & ~parts]
         guesses = guesses[np.argsort(-forest.depth[guesses], kind="stable")]

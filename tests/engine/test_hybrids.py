@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
-from benchmarks import launches
 from benchmarks.architectures import TRACING_ONLY
+from benchmarks.hybrid import count, on_meta
 from prefixscore._engine.choose.rules import reason_not_to_pack
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.hf import hybrids
@@ -215,6 +215,15 @@ def test_half_precision_passes_the_probe_and_keeps_scanned_states_in_float32(nam
         assert np.median(abs(scores.log_probs - exact)) < 0.05
 
 
+def test_gates_of_any_size_pass_the_probe_with_no_output_head():
+    module = hybrid()
+    mixer = module.model.layers[0].linear_attn
+    mixer.A_log.data.copy_(torch.tensor([-12, -3, 1, 4]))
+    mixer.in_proj_a.weight.data.mul_(8)
+    assert_as_eager(make_engine(module), module, branching_paths(100)[:3])
+    assert make_engine(module.model.bfloat16()).method.reason.startswith("forest")
+
+
 def test_a_row_that_overflows_float16_is_computed_again_in_float32():
     exact, paths = hybrid(), branching_paths(12)
     exact.model.layers[0].linear_attn.in_proj_z.weight.data.mul_(1e3)
@@ -372,11 +381,11 @@ def test_paths_past_a_sparse_attentions_budget_are_forked():
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_a_pass_never_waits_for_the_device(name):
     """The meta device has no values, so whatever would wait for one raises."""
-    mode = launches.on_meta(hybrid(name), tokens=100)
+    mode = on_meta(hybrid(name), tokens=100)
     tiled = replace(mode, kernel=TiledKernel)
     with torch.inference_mode():
         layout, recurrent = tiled.layout(), tiled.recurrent_layout()
     mode.cache = PrefixCache(1 << 20, layout, StatePool(1 << 20, recurrent, spacing=1))
     for _ in ("cold", "from the cache"):
-        assert launches.count(mode, fans_of(branching_paths(40)))
+        assert count(mode, fans_of(branching_paths(40))).launches
     assert mode.stats.cached_tokens

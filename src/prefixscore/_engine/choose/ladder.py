@@ -206,7 +206,7 @@ class Ladder:
         )
 
     def _costs(self) -> Costs:
-        """Measured on a CPU with a Qwen3.5-style hybrid. The GPU's forward is an estimate."""
+        """Measured on a CPU with a delta-rule hybrid. The GPU's forward is an estimate."""
         forward = 40 if self._on_cpu else 1024
         return Costs(forward, 13 if is_recurrent(self._backbone) else 2, 2)
 

@@ -29,7 +29,7 @@ from prefixscore._errors import first_line
 
 _AMPLE = 1 << 62
 _DRAWS = 3
-_STATES = 12  # a call fills a quarter of them, and the prompts end or part in three places
+_STATES = 3  # the prompts end or part in three places
 
 
 class Probe:
@@ -119,7 +119,7 @@ class Probe:
 
         # Short paths must also cross chunks, and be handed on both as states and as inputs.
         states = StatePool(_STATES * state_bytes(recurrent), recurrent, spacing=1)
-        tried.cache = PrefixCache(room, layout, states)
+        tried.cache, states.most_new = PrefixCache(room, layout, states), _STATES
         tried.budget = Budget(max(1, self._budget * 3 // 8))
         tried.chunk, tried.inputs_in_a_state = max(2, self._budget // 8), self._budget // 8
         if tried.compiled:  # a witness would not fit the graphs

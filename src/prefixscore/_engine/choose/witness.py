@@ -15,7 +15,7 @@ from prefixscore._engine.trie.forest import Forest
 from prefixscore._engine.trie.ragged import Indices
 from prefixscore._engine.unpacked.plan import padded
 
-_LEAST_SHARE = 1e-4  # of the largest output
+_LEAST_SHARE = 1e-3  # of the largest output; after a large gate the family's own rounding nears it
 
 
 class _Call(NamedTuple):

@@ -24,6 +24,7 @@ _Function = Callable[..., Any]
 
 _CONVOLUTIONS = {"causal_conv1d_fn", "causal_conv1d_forward"}
 _SCANS = {"torch_chunk_gated_delta_rule", "mamba2_chunk_scan", "mamba2_scan_forward"}
+_SPARSE = {"select_compression_indices", "build_attention_mask_from_topk"}
 _CAUSAL = Mask(mask_function=causal_mask_function)
 
 
@@ -39,10 +40,12 @@ def mixers_of(body: Any) -> list[Any]:
 
 def tree_forwards(body: Any) -> list[tuple[Any, _Function]]:
     """Each module that needs another `forward` in a pass, with that function."""
-    found = []
+    found: list[tuple[Any, _Function]] = []
     for module in body.modules():
-        if "select_compression_indices" in (names := _names_in(module)):
-            found.append((module, _nothing))  # an indexer, which picks every key of a short path
+        if (names := _names_in(module)) & _SPARSE and not hasattr(body.config, "indexer_budget"):
+            raise CannotShareError("its sparse attention cannot run a forest")
+        if "select_compression_indices" in names:
+            found.append((module, _nothing))  # an indexer picks every key, within its budget
         elif names & {*_CONVOLUTIONS, *_SCANS, *_MASKS}:
             if "forward" in vars(module):
                 raise CannotShareError(f"its {type(module).__name__} has had its forward replaced")
@@ -168,8 +171,8 @@ def _in_plain_torch(function: Any) -> Any:
 
 
 def _names_in(module: Any) -> set[str]:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return set(code.co_names) if code else set()
+    forward = inspect.getattr_static(type(module), "forward")
+    return set(inspect.unwrap(forward).__code__.co_names) if inspect.isfunction(forward) else set()
 
 
 # The pass is declared as changed, which keeps a layer's calls in their order.

@@ -157,9 +157,10 @@ def _scan(
     width], and gates and rates [chunks, groups, heads, nodes].
     """
     heads, output = value.shape[2], output.permute(0, 2, 3, 1, 4)
-    totals = torch.where(batch.hidden, 0, gate[..., None, :]).sum(-1, keepdim=True)
-    from_state = _decay(totals)
-    between = _decay((totals - totals.mT).masked_fill_(batch.hidden, -torch.inf))
+    gates = torch.where(batch.hidden, 0, gate.clamp_(min=2 * _FORGOTTEN)[..., None, :])
+    from_state = _decay(gates.sum(-1, keepdim=True))
+    # The gates from one node down to another are summed: a difference of totals would lose digits.
+    between = _decay((gates @ batch.hidden.float().mT).masked_fill_(batch.hidden, -torch.inf))
     weights = (query @ key.mT)[:, :, None] * between
     if rate is not None:
         overlaps = ((key @ key.mT)[:, :, None] * between).mul_(rate[..., None])

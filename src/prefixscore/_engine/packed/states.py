@@ -26,6 +26,8 @@ class StatePool:
     def __init__(self, max_bytes: int, layout: list[Memory], spacing: int = 16) -> None:
         """A state is kept only if it saves `spacing` tokens more than the one above it."""
         self.capacity, self.spacing = min(max_bytes // state_bytes(layout), _MOST_STATES), spacing
+        self.most_new = -(-self.capacity // 4)
+        """How many one call may add. Its guesses must not flush the states that others use."""
         self.pool = [states.new_empty(self.capacity, *states.shape[1:]) for states, _ in layout]
         self.token_slot = np.full(self.capacity, _NONE)
         """For each state, where the prefix cache has the token that it follows."""
@@ -61,8 +63,7 @@ class StateLease:
         self.hits = self._spared(known)
 
         pool.leases.add(self)
-        # One call's guesses must not flush the states that other calls use.
-        wanted = self._worth_keeping(known, most=-(-pool.capacity // 4))
+        wanted = self._worth_keeping(known)
         vacant = pool.vacate(len(wanted))
         self._slot[wanted[: len(vacant)]] = vacant
         self._new = np.sort(wanted[: len(vacant)])
@@ -114,7 +115,7 @@ class StateLease:
             is_needed[alike] = forest.seen_by(alike, unknown[level[unknown] == number])
         return np.flatnonzero(~is_needed)
 
-    def _worth_keeping(self, known: Indices, most: int) -> Indices:
+    def _worth_keeping(self, known: Indices) -> Indices:
         """First where prompts part, here or from earlier calls. Then their ends and milestones."""
         forest, has_slot = self._forest, self._token_slot[:-1] != _NONE
         nodes = np.setdiff1d(np.flatnonzero(has_slot), self.hits)
@@ -131,8 +132,10 @@ class StateLease:
         for node in self._found:
             saved[node : forest.end[node]] = forest.depth[node] + 1
         for node in np.concatenate([forest.largest_first(nodes[parts]), guesses]):
+            if len(kept) == self._pool.most_new:
+                break
             tokens, below = forest.depth[node] + 1, saved[node : forest.end[node]]
-            if len(kept) < most and tokens - below[0] >= self._pool.spacing:
+            if tokens - below[0] >= self._pool.spacing:
                 kept.append(node)
                 np.maximum(below, tokens, out=below)
         return np.array(kept, np.int64)

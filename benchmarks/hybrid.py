@@ -1,11 +1,13 @@
-"""How many operations one pass would launch on a GPU, counted on the meta device.
+"""What a hybrid model would launch and allocate on a GPU, counted on the meta device.
 
-python -m benchmarks.launches [PARQUET...]
+python -m benchmarks.hybrid [PARQUET...]
 
 The model has Qwen3.5-0.8B's shape and is not compiled. Views launch nothing and are left out.
+Memory is the most that tensors take at once, beside the weights, with no prefix cache.
 """
 
 import argparse
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -26,11 +28,13 @@ from prefixscore._engine.trie.forest import scoring_forest
 from prefixscore._engine.trie.ragged import Ragged
 from prefixscore._model import quiet_libraries
 
-TOKENS, ROWS = 16384, 400
+TOKENS, ROWS, CANDIDATES = 16384, 400, (77, 770)
 
 
 class Counting(TorchDispatchMode):
-    launches = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches, self.peak_bytes, self._bytes, self._seen = 0, 0, 0, weakref.WeakSet()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         # An operator that is made of others, such as `matmul`, is counted by its parts.
@@ -38,10 +42,21 @@ class Counting(TorchDispatchMode):
             if (result := operator.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
         result = operator(*args, **kwargs or {})
-        on_device = any(getattr(leaf, "is_meta", False) for leaf in tree_leaves(result))
-        is_free = operator.is_view or operator._opname.endswith(("empty", "_unsafe_view"))
-        self.launches += on_device and not is_free
+        on_device = [leaf for leaf in tree_leaves(result) if getattr(leaf, "is_meta", False)]
+        if on_device and not operator.is_view:
+            self.launches += not operator._opname.endswith(("empty", "_unsafe_view"))
+            for storage in {tensor.untyped_storage() for tensor in on_device} - {*self._seen}:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
         return result
+
+    def launch(self, *_, **__) -> None:
+        self.launches += 1
+
+    def _add(self, size: int) -> None:
+        self._bytes += size
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
 
 
 def on_meta(model, tokens: int) -> PackedMode:
@@ -51,14 +66,14 @@ def on_meta(model, tokens: int) -> PackedMode:
 
 
 @torch.inference_mode()
-def count(mode: PackedMode, fans: list[Fan], tokens: int | None = None) -> int:
-    """The launches for the first `tokens` nodes of their forest."""
+def count(mode: PackedMode, fans: list[Fan], tokens: int | None = None) -> Counting:
+    """Compute the first `tokens` nodes of their forest."""
     run = mode.start(scoring_forest(fans))
     nodes = np.arange(len(run.forest))
-    with mock.patch.object(fused, "_launch") as launch, Counting() as counting:
+    with Counting() as counting, mock.patch.object(fused, "_launch", counting.launch):
         run.compute(nodes[:tokens], nodes[tokens:] if tokens else nodes[:0])
     run.close()
-    return counting.launches + launch.call_count
+    return counting
 
 
 def main() -> None:
@@ -80,9 +95,16 @@ def main() -> None:
     print("| | Tokens | Launches | For each token |\n|---|--:|--:|--:|")
     for name, own in rows.items():
         mode.stats = stats = Stats()
-        launches = count(mode, [fan_of(**row) for row in own], TOKENS)
+        launches = count(mode, [fan_of(**row) for row in own], TOKENS).launches
         tokens = stats.computed_tokens
         print(f"| {name} | {tokens:,} | {launches:,} | {launches / tokens:.2f} |")
+
+    print("\n| Candidates | Peak memory over two passes, MiB |\n|--:|--:|")
+    stems = [fan_of(**row).stem for row in next(iter(rows.values()))]
+    for candidates in CANDIDATES:
+        labels = np.random.default_rng(0).integers(0, 200, (candidates, 4), np.int32)
+        fans = [Fan(stem, Ragged.of(list(labels))) for stem in stems]
+        print(f"| {candidates} | {count(mode, fans, 2 * TOKENS).peak_bytes >> 20:,} |")
 
 
 if __name__ == "__main__":

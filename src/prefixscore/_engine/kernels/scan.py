@@ -89,14 +89,16 @@ class TreeScan:
             chunk, runs = formed_in[here] - first, _runs(waves[chunks], most)
             wave_start = np.repeat(runs[:, 0], runs[:, 1] - runs[:, 0])
             where = np.stack([chunk, chunk - wave_start[chunk], formed[here] - start[chunk]])
-            arrays = handover.rows[places], query_rows[places], hidden[:, None, None]
             in_waves = zip(runs.tolist(), np.searchsorted(chunk, runs).tolist(), strict=True)
-            self._batches.append(
-                _Batch(
-                    *(upload(array, device) for array in (*arrays, sources[chunks], where)),
-                    waves=[_Wave(slice(*run), slice(*states)) for run, states in in_waves],
-                )
+            batch = _Batch(
+                upload(handover.rows[places], device),
+                upload(query_rows[places], device),
+                upload(hidden, device)[:, None, None],
+                upload(sources[chunks], device),
+                upload(where, device),
+                [_Wave(slice(*run), slice(*states)) for run, states in in_waves],
             )
+            self._batches.append(batch)
         self._new_states = len(formed)
         self._own = upload(slot_of[handover.own], device)
         self._wanted = upload(np.append(np.arange(given), state_of[handover.formed]), device)
@@ -127,10 +129,9 @@ class TreeScan:
                 batch,
                 _gathered(query, batch.query_rows),
                 _gathered(key, batch.rows),
-                *(
-                    None if tensor is None else _gathered(tensor, batch.rows, groups)
-                    for tensor in (value, gate, rate)
-                ),
+                _gathered(value, batch.rows, groups),
+                _gathered(gate, batch.rows, groups),
+                None if rate is None else _gathered(rate, batch.rows, groups),
                 table=table,
                 formed=formed,
                 output=part.view(*batch.rows.shape, groups, -1, value.shape[2]),

@@ -56,7 +56,7 @@ class Lineage:
 
         A state stands in for each `run` or more places that follow each other with no branch.
         """
-        before = offsets_of(wanted)
+        before = offsets_of(wanted.astype(np.int64))
         places = np.flatnonzero(before[self.end] > before[:-1])
         children = np.bincount(self.parent[places] + 1, minlength=len(wanted) + 1)[1:]
         ends = np.flatnonzero((wanted | (children > 1))[places])

@@ -70,8 +70,8 @@ class Field:
                 started = time.perf_counter()
                 scorer = Scorer(folder, device=str(device), dtype="half", compile=compile)
                 self.scorers[name], self.load_seconds[name] = scorer, time.perf_counter() - started
-                if scorer.info.fallback:
-                    raise SystemExit(scorer.info.fallback)
+                if scorer.info.fallback or not scorer.info.kernel:
+                    raise SystemExit(scorer.info.fallback or scorer.info.reason)
 
 
 def in_parts(scorer: Scorer, parts: list[pa.Table]) -> np.ndarray:

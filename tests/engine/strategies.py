@@ -11,6 +11,29 @@ from prefixscore._engine.trie.fans import Contest, Fan, Stats
 from prefixscore._engine.trie.ragged import Ragged
 from tests.support import eager_log_probs, near, tiny_module
 
+_LAYERS = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = _LAYERS | {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
+_MAMBA = _LAYERS | {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 2, "mamba_d_state": 4}
+_MAMBA |= {"mamba_chunk_size": 16, "num_local_experts": 0, "shared_intermediate_size": 48}
+HYBRIDS = {
+    "delta rule": ("qwen3_5_text", DELTA),
+    "Mamba 2": ("granitemoehybrid", _MAMBA),
+    "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+def hybrid(name="delta rule", **options):
+    """It decays slowly, or a wrong state would fade at once."""
+    kind, own = HYBRIDS[name]
+    module = tiny_module(kind, **own | options)
+    for key, weight in module.named_parameters():
+        if key.endswith("A_log"):
+            weight.data.uniform_(-5, -2)
+        elif "conv" in key and key.endswith("bias"):
+            weight.data.normal_(0, 0.2)
+    return module
+
 
 def make_engine(module, *, share=True, budget=None, cache_bytes=0, lanes=1, compile="off"):
     """Even tiny forests run in its lanes, as long as torch has that many threads."""

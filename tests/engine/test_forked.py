@@ -2,6 +2,7 @@ import gc
 import weakref
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefixscore._engine.choose import ladder
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.unpacked import forked
 from prefixscore._engine.unpacked.plan import Costs
@@ -17,22 +19,23 @@ from tests.engine.strategies import (
     branching_paths,
     fans_of,
     forests,
+    hybrid,
     make_engine,
     path,
     score_paths,
     search_rows,
 )
-from tests.support import near, tiny_module
+from tests.support import near
 
-LINEAR = {f"linear_{key}_head_dim": 8 for key in ("key", "value")} | {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 16,
-}
-MODULE = tiny_module("qwen3_5_text", **LINEAR)
-MODULE.model.layers[0].linear_attn.A_log.data.fill_(-3)  # or a wrong state would fade at once
-ENGINE, ALONE = make_engine(MODULE), make_engine(MODULE, share=False, budget=1)
+
+def forked_engine(**options):
+    """As if the model had failed the forest's probe."""
+    with mock.patch.object(ladder, "reason_not_to_pack", return_value="a test"):
+        return make_engine(MODULE, **options)
+
+
+MODULE = hybrid(linear_num_value_heads=2)
+ENGINE, ALONE = forked_engine(), make_engine(MODULE, share=False, budget=1)
 USUAL = ENGINE.shared
 ROW_BYTES = USUAL.size.at(20)
 MODES = st.builds(
@@ -104,7 +107,7 @@ def test_a_search_leaves_out_nothing_that_could_win(rows, keep, mode):
 
 
 def test_a_search_computes_each_stem_once_and_few_branches():
-    stem, engine = list(range(10, 90)), make_engine(MODULE)
+    stem, engine = list(range(10, 90)), forked_engine()
     likely = int(MODULE(torch.tensor([stem])).logits[0, -1].argmax())
     endings = np.random.default_rng(0).integers(3, 300, (200, 4))
     row = [path([*stem, *ending], 80) for ending in endings] + [path([*stem, likely], 80)]
@@ -113,7 +116,7 @@ def test_a_search_computes_each_stem_once_and_few_branches():
 
 
 def test_lone_requests_find_their_header_in_the_cache_from_the_third_on():
-    engine, header, computed = make_engine(MODULE, cache_bytes=1 << 20), range(10, 70), []
+    engine, header, computed = forked_engine(cache_bytes=1 << 20), range(10, 70), []
     for question in range(80, 85):
         before = engine.stats.computed_tokens
         assert_right(engine, [path([*header, *[question] * 8, 1, 2], 68)])
@@ -138,7 +141,7 @@ def test_a_long_conversation_holds_few_states(monkeypatch):
 
 @pytest.mark.parametrize("share", [True, False])
 def test_out_of_memory_makes_the_batches_smaller(share):
-    engine = make_engine(MODULE, share=share, budget=256)
+    engine = forked_engine(share=share, budget=256)
 
     def fit_forty_tokens(_, inputs):
         if inputs[0].shape[:2].numel() > 40:

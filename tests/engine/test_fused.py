@@ -21,6 +21,7 @@ from tests.engine.strategies import (
     branching_paths,
     fans_of,
     forests,
+    hybrid,
     make_engine,
     path,
 )
@@ -67,6 +68,13 @@ def test_scores_match_eager_with_windows_chunks_caps_and_sinks(family):
     paths, module = branching_paths(34), family_module(family)  # Llama 4 shares up to 35 tokens
     for _ in ("cold", "from the cache"):
         assert_as_eager(engine, module, paths)
+
+
+def test_a_hybrids_attention_layers_are_fused_too():
+    one_head = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    engine = make_engine(hybrid(**one_head).to(DEVICE), budget=40, cache_bytes=1 << 20)
+    assert engine.method.kernel == "fused", engine.method
+    assert_as_eager(engine, hybrid(**one_head), branching_paths(20))
 
 
 def test_a_search_over_scattered_nodes_finds_the_best():

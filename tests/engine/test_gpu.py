@@ -14,8 +14,10 @@ from prefixscore._engine.hf.precision import half_tolerance
 from prefixscore._engine.trie.forest import scoring_forest
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import (
+    HYBRIDS,
     branching_paths,
     fans_of,
+    hybrid,
     make_engine,
     overflowing_on,
     path,
@@ -79,6 +81,18 @@ def test_compiled_layers_in_float32_match_eager_and_never_wait_for_the_gpu():
 def test_a_pass_never_waits_for_the_gpu(family):
     module = family_module(family).to("cuda", torch.bfloat16)
     assert_never_waits(make_engine(module, budget=700, cache_bytes=1 << 24))
+
+
+@pytest.mark.parametrize(("dtype", "compile"), [(torch.bfloat16, "off"), (torch.float16, "on")])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrid_runs_as_a_forest_and_never_waits_for_the_gpu(name, dtype, compile):
+    module = hybrid(name).to("cuda", dtype)
+    engine = make_engine(module, budget=700, cache_bytes=1 << 24, compile=compile)
+    if "do not hand keyword arguments on" in engine.method.reason:
+        pytest.skip("this release of transformers cannot run it as a forest")
+    assert engine.method.kernel == "fused" and not engine.method.fallback, engine.method
+    assert_only_rounding(engine, hybrid(name), branching_paths(400))
+    assert_never_waits(engine)
 
 
 def assert_never_waits(engine):

@@ -1,4 +1,4 @@
-"""Recurrent layers in the forest. The models decay slowly, or a wrong state would fade at once."""
+"""Recurrent layers in the forest."""
 
 import sys
 from dataclasses import replace
@@ -14,22 +14,24 @@ from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
 from benchmarks.architectures import TRACING_ONLY
 from benchmarks.hybrid import count, on_meta
-from prefixscore._engine.choose.rules import reason_not_to_pack
 from prefixscore._engine.device.memory import Budget
 from prefixscore._engine.hf import hybrids
-from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.hf.recurrence import Recurrence, input_bytes, state_bytes
 from prefixscore._engine.kernels import convolution, scan
+from prefixscore._engine.kernels.interface import CannotShareError
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.packed.cache import PrefixCache
 from prefixscore._engine.packed.mode import PackedRun
 from prefixscore._engine.packed.states import StateLease, StatePool
 from tests.engine.strategies import (
+    DELTA,
+    HYBRIDS,
     assert_as_eager,
     assert_search_finds_the_best,
     branching_paths,
     fans_of,
     forests,
+    hybrid,
     make_engine,
     path,
     score_paths,
@@ -37,29 +39,8 @@ from tests.engine.strategies import (
 )
 from tests.support import eager_log_probs, near, tiny_module
 
-LAYERS = {"layer_types": ["linear_attention", "full_attention"]}
-DELTA = LAYERS | {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
-DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
-MAMBA = LAYERS | {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_n_groups": 2, "mamba_d_state": 4}
-MAMBA |= {"mamba_chunk_size": 16, "num_local_experts": 0, "shared_intermediate_size": 48}
 QWEN4 = DELTA | {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
 QWEN4 |= {"indexer_budget": 24, "indexer_n_heads": 2, "indexer_head_dim": 16}
-HYBRIDS = {
-    "delta rule": ("qwen3_5_text", DELTA),
-    "Mamba 2": ("granitemoehybrid", MAMBA),
-    "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-}
-
-
-def hybrid(name="delta rule", **options):
-    kind, own = HYBRIDS[name]
-    module = tiny_module(kind, **own | options)
-    for key, weight in module.named_parameters():
-        if key.endswith("A_log"):
-            weight.data.uniform_(-5, -2)
-        elif "conv" in key and key.endswith("bias"):
-            weight.data.normal_(0, 0.2)
-    return module
 
 
 @cache
@@ -359,7 +340,16 @@ def test_layers_that_read_n_grams_of_tokens_are_forked():
     settings = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
     settings |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     module = tiny_module("qwen4_moe_text", **QWEN4 | settings, shared_expert_intermediate_size=8)
-    assert reason_not_to_pack(Backbone(module)).endswith("layers cannot run a forest")
+    engine = make_engine(module)
+    assert engine.method.reason.startswith("forked") and "cannot run a" in engine.method.reason
+    assert_as_eager(engine, module, [*branching_paths(30)[3:], path(range(10, 20), 5)])
+
+
+def test_sparse_attention_is_not_made_dense_unless_its_budget_is_known():
+    body = tiny_module("qwen4_text", **QWEN4).model
+    body.config = SimpleNamespace()
+    with pytest.raises(CannotShareError, match="sparse attention"):
+        hybrids.tree_forwards(body)
 
 
 def test_a_mixer_whose_forward_was_replaced_is_forked():

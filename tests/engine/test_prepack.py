@@ -90,8 +90,8 @@ def test_a_float32_stream_is_closer_to_float32_than_bfloat16_throughout(bfloat16
         ("gemma2", {"head_dim": 8}, "forest", True),
         ("gpt_neox", {}, "forest", True),
         ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 8}, "forest", False),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "forked", True),
-        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "forked", True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "forest", True),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, "forest", True),
     ],
 )
 def test_bfloat16_keeps_each_family_on_its_rung(kind, settings, rung, packed, tmp_path):

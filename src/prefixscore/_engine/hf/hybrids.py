@@ -2,6 +2,7 @@
 
 transformers has no interface for these, as it has for attention. So during a pass a module runs a
 copy of its own `forward` in which those functions' names mean ours. No class or global changes.
+Ours assume the options that all families use. The probe finds out if a model asks for others.
 """
 
 import inspect
@@ -74,11 +75,8 @@ def _delta_rule(
     value: Tensor,
     g: Tensor,
     beta: Tensor,
-    use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if not use_qk_l2norm_in_kernel:
-        raise CannotShareError("its delta rule has keys of any length")
     dtype, scale = query.dtype, query.shape[-1] ** -0.5
     query, key = query[0].float(), key[0].float()
     query, key = query * (scale * _inverse_length(query)), key * _inverse_length(key)

@@ -21,7 +21,7 @@ demo: .venv/installed
 	@$(BIN)/python examples/show_answers.py out/demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

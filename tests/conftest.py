@@ -30,18 +30,25 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of parallel workers, one runs all that needs Ray, so that clusters start one at a time.
-
-    xdist hands out the largest group first, so the other tests fill in around this one.
-    """
+    """Tests that share a cluster, a real model or a file's fixtures go to one parallel worker."""
     for item in items:
-        if "shared_ray" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("ray"))
+        if _needs_ray(item):
+            group = "ray"
+        elif {"smollm", "smollm_instruct"} & set(item.fixturenames):
+            group = "smollm"
+        else:
+            group = "report" if item.path.parent.name == "report" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=_needs_ray, reverse=True)  # the longest group starts first
+
+
+def _needs_ray(item):
+    return "shared_ray" in item.fixturenames or bool(item.get_closest_marker("own_ray"))
 
 
 def pytest_runtest_setup(item):
-    """Ray's tests are the longest chain and often wait, so the others use what they leave idle."""
-    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("xdist_group"):
+    """Ray's tests often wait, so the others use only what they leave idle."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not _needs_ray(item):
         os.setpriority(os.PRIO_PROCESS, 0, 19)
 
 

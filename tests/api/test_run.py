@@ -136,7 +136,7 @@ def test_it_raises_where_the_command_exits(tiny_model, tmp_path):
             prefixscore.run(rows, tmp_path / "out", model=tiny_model, no_ray=True, **flags)
 
 
-@pytest.mark.xdist_group("ray")
+@pytest.mark.own_ray
 def test_two_threads_each_get_a_quiet_guarded_cluster_that_ends_only_its_own_processes(
     tiny_model, tmp_path
 ):

@@ -18,7 +18,7 @@ from tests.cluster.nodes import readmes_submission, two_nodes
 from tests.processes import eventually, family, free_port, kill, started
 from tests.support import ROOT, near
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.own_ray
 
 ROWS = 400
 ROW = {"prompt": "The parcel is", "candidates": [" late", " a refund"]}

@@ -75,20 +75,6 @@ def test_of_two_parts_in_one_actor_the_deadly_one_is_named(run_ids, tmp_path):
     assert run_ids(CopyIds(), no_ray=True) == list(range(20))
 
 
-def test_two_actors_share_a_gpu_and_give_it_back(run_ids, tmp_path):
-    (shares := tmp_path / "shares").mkdir()
-
-    class Meeting(CopyIds):
-        def load(self, model):
-            share = ray.get_runtime_context().get_assigned_resources()["GPU"]
-            (shares / str(os.getpid())).write_text(str(share))
-            eventually(lambda: len(list(shares.iterdir())) == 2)
-
-    assert run_ids(Meeting(), gpus_per_actor=0.5) == list(range(20))
-    assert [file.read_text() for file in shares.iterdir()] == ["0.5", "0.5"]
-    eventually(lambda: ray.available_resources().get("GPU") == 1, seconds=60)
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no CUDA")
 def test_a_gpu_without_cuda_gets_one_plain_message(shared_ray, cli, tiny_model, tmp_path):
     out = tmp_path / "out"
@@ -115,7 +101,7 @@ def bucket(monkeypatch):
     server.stop()
 
 
-def test_s3_in_and_out_with_two_actors_that_agree_on_a_dtype(
+def test_s3_in_and_out_with_two_actors_that_share_a_gpu_and_a_dtype(
     shared_ray, bucket, cli, tiny_model, scorer
 ):
     store, rows = parse_location(bucket), some_rows(40)
@@ -125,7 +111,12 @@ def test_s3_in_and_out_with_two_actors_that_agree_on_a_dtype(
     assert len(find_files(parse_location(f"{bucket}/i*/*.parquet"), None)) == 1
     command = ["score", f"{bucket}/in", f"{bucket}/out", "--model", tiny_model, "--device=cpu"]
 
-    run = cli(*command, "--rows-per-part", 7, "--actors", 2, "--dtype", "half")
+    earlier = ray._private.state.actors().keys()
+    run = cli(*command, "--rows-per-part", 7, "--gpus-per-actor", 0.5, "--dtype", "half")
+    actors = [actor for key, actor in ray._private.state.actors().items() if key not in earlier]
+    pool = [actor for actor in actors if "ScorerActor" in actor["ActorClassName"]]
+    assert len(pool) == 2 and all(actor["Address"]["NodeID"] for actor in pool)  # both were placed
+    eventually(lambda: ray.available_resources().get("GPU") == 1, seconds=60)
     assert run.status == 0 and "secret" not in run.out + run.err and " float16\n" in run.out
     table = pq.read_table("data/out", filesystem=store.fs)
     assert (

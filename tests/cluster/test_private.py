@@ -28,7 +28,7 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.xdist_group("ray")
+@pytest.mark.own_ray
 def test_a_killed_job_resumes_on_a_quiet_cluster_until_ctrl_c(tiny_model, tmp_path, scorer, cli):
     rows, out, home = (
         save_rows(tmp_path / "rows.parquet", ROWS),

@@ -19,7 +19,7 @@ import typesafe_sdk as typesafe
 from tests.processes import eventually, free_port
 from tests.support import near, read_cases
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.own_ray
 
 KEY = "sesame"
 HEADERS = {"Authorization": f"Bearer {KEY}"}

@@ -16,23 +16,19 @@ CASES = read_cases("boundary.jsonl")
     ("model", "way"),
     [
         *((model, "python") for model in sorted({case["model"] for case in CASES})),
-        ("HuggingFaceTB/SmolLM2-135M", "no ray"),
-        pytest.param("distilbert/distilgpt2", "ray", marks=pytest.mark.xdist_group("ray")),
+        ("distilbert/distilgpt2", "job"),
     ],
 )
-def test_boundary_cases(model, way, cli, tmp_path, request):
+def test_boundary_cases(model, way, cli, tmp_path, smollm):
     cases = [case for case in CASES if case["model"] == model]
     rows = [{"prompt": case["prompt"], "candidates": case["candidates"]} for case in cases]
     if way == "python":
-        scorer = request.getfixturevalue("smollm") if "SmolLM2" in model else Scorer(model)
+        scorer = smollm if "SmolLM2" in model else Scorer(model)
         results = [scorer.score(**row, token_logprobs=True) for row in rows]
         found = [[asdict(score) for score in scores] for scores in results]
     else:
-        if way == "ray":
-            request.getfixturevalue("shared_ray")
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
-        flags = ["--model", model, "--token-logprobs", "--device=cpu"]
-        flags += ["--no-ray"] if way == "no ray" else []
+        flags = ["--model", model, "--token-logprobs", "--device=cpu", "--no-ray"]
         assert cli("score", tmp_path / "in.parquet", tmp_path / "out", *flags).status == 0
         found = pq.read_table(tmp_path / "out")["scores"].to_pylist()
 

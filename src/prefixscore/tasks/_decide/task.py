@@ -84,8 +84,8 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
         if self.head is not None:  # a worker has another working directory
             object.__setattr__(self, "head", os.path.abspath(os.path.expanduser(self.head)))
         self._wording.check()
-        fixed = self._fixed_questions
-        self._check_fixed(fixed and [part.replies for one in fixed for part in one.parts()])
+        parts = [part for one in self._fixed_questions or () for part in one.parts()]
+        self._check_fixed([part.replies for part in parts] or None)
 
     def for_any_questions(self) -> Self:
         """A sample baseline is that of its own questions' labels, so others get the usual one."""

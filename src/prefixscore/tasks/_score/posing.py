@@ -1,6 +1,6 @@
 """From a row's cells to the texts that `score` puts to the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -145,7 +145,7 @@ class Wording:
         if self._baseline or self.baseline == BLANK:
             raise RowError("bad baseline: it is text, but the prompt is token ids")
         complaint = "bad candidates: after a prompt of token ids, each must be token ids too"
-        listed = ([] if own == "" else own for own in map(as_python, candidates))
+        listed: Iterable[Any] = ([] if own == "" else own for own in map(as_python, candidates))
         branches: list[Tokens] = [rule.token_ids(own, complaint) for own in listed]
         return Posed([rule.join_ids(tokenizer, ids, branches)])
 

@@ -214,6 +214,8 @@ def _explained() -> Iterator[None]:
 def _let_go_of_actors(error: BaseException | None) -> None:
     """An actor keeps its GPU for as long as a frame of Ray Data's holds its handle."""
     while error:
-        error.__traceback__ = error.__context__ = None
-        error = error.__cause__
+        step, error.__context__ = error.__traceback__, None
+        while step:  # the context managers that it passed through hold parts of this list too
+            step.tb_next, step = None, step.tb_next
+        error = error.with_traceback(None).__cause__
     gc.collect()

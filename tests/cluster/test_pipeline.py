@@ -117,7 +117,7 @@ def test_s3_in_and_out_with_two_actors_that_share_a_gpu_and_a_dtype(
     run = cli(*command, "--rows-per-part", 7, "--gpus-per-actor", 0.5, "--dtype", "half")
     actors = [actor for key, actor in ray._private.state.actors().items() if key not in earlier]
     pool = [actor for actor in actors if "ScorerActor" in actor["ActorClassName"]]
-    assert len(pool) == 2 and all(actor["Address"]["NodeID"] for actor in pool)  # both were placed
+    assert sum(bool(actor["Address"]["NodeID"]) for actor in pool) == 3  # one reads the sample
     eventually(lambda: ray.available_resources().get("GPU") == 1, seconds=60)
     assert run.status == 0 and "secret" not in run.out + run.err and " float16\n" in run.out
     table = pq.read_table("data/out", filesystem=store.fs)

@@ -100,11 +100,13 @@ class TestOneModel:
 
         (thread := threading.Thread(target=keep_scoring)).start()
         try:
-            traced_engine(tiny_module(num_hidden_layers=1))
+            with TRACING_ONLY:  # it may stay eager: the `kernels` package's globals can upset it
+                other = make_engine(tiny_module(num_hidden_layers=1), compile="on")
         finally:
             stop.set()
             thread.join()
         assert rounds and not failures
+        assert_as_eager(other, tiny_module(num_hidden_layers=1), [path([3, 4, 5, 6])])
 
 
 @pytest.mark.parametrize("family", ["Gemma 2", "Qwen3-MoE", "GPT-2"])

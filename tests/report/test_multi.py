@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 from sklearn import metrics
 
+from prefixscore._labels import counts
 from prefixscore._labels.summary import question_metrics
 from prefixscore._labels.tags import judge_tags
 
@@ -40,6 +41,21 @@ def test_figures_and_those_of_the_commonest_set(rates):
     for name, own in ("", given), ("majority_", np.tile(gold.mean(0), (200, 1))):
         assert found[f"{name}log_loss"] == approx(4 * metrics.log_loss(gold.ravel(), own.ravel()))
         assert found[f"{name}brier_score"] == approx(8 * ((gold - own) ** 2).mean())
+
+
+@pytest.mark.parametrize("gold_rate", [0.02, 0.5])
+def test_figures_outlast_more_sets_of_labels_than_a_tally_keeps(gold_rate, monkeypatch):
+    monkeypatch.setattr(counts, "_MOST_IN_A_VIEW", 100)
+    draw, tags, sums = np.random.default_rng(0), list("abcdefghij"), Counter()
+    gold, said = (draw.random((300, 10)) < rate for rate in (gold_rate, 0.5))
+    for own, given in zip(gold.tolist(), said.tolist(), strict=True):
+        picks = [n for n in range(10) if given[n]]
+        sums.update(judge_tags("?", tags, given, picks, own))
+        sums.update(counts.count_label(counts.PICKED, "?", tags, picks))
+        counts.drop_large_views(sums)
+    found = question_metrics(sums)
+    assert [found["micro_f1"], found["macro_f1"]] == approx(f1s(gold, said))
+    assert found["majority_accuracy"] == max(Counter(map(tuple, gold)).values()) / 300
 
 
 def test_always_saying_no_is_worth_nothing():

@@ -29,6 +29,9 @@ class View(NamedTuple):
 
 
 _VIEWS = View(True, True), View(True, False), View(False, True), View(False, False)
+_DROPPABLE = "0", "1", "2", *(f"{number}{PICKED}" for number in range(len(_VIEWS)))
+"""Sets of labels can be many in every view. So picks are dropped apart from gold, which a job's
+figures need, and whose last view always stays."""
 
 
 def count_label(
@@ -48,16 +51,16 @@ def bare(texts: Sequence[object]) -> tuple[str, ...]:
 
 def drop_large_views(tally: Counter[str]) -> None:
     """Keeps a quiz's tally small. What is left does not depend on the order of the parts."""
-    dropped = {str(number) for number in range(len(_VIEWS)) if f"{_DROPPED}{number}" in tally}
-    if not dropped and len(tally) <= _MOST_IN_A_VIEW:
+    if len(tally) <= _MOST_IN_A_VIEW and not any(_DROPPED + name in tally for name in _DROPPABLE):
         return
     keys = defaultdict(list)
     for key in tally:
-        keys[key.partition(_MARK)[2][:1]].append(key)
-    for number, own in keys.items():
-        if number and (number in dropped or len(own) > _MOST_IN_A_VIEW):
-            tally[_DROPPED + number] = 1
-            for key in own:
+        counted = key.partition(_MARK)[2]
+        keys[counted[:1] + PICKED * counted.startswith(f', "{PICKED}"', 1)].append(key)
+    for name in _DROPPABLE:
+        if _DROPPED + name in tally or len(keys[name]) > _MOST_IN_A_VIEW:
+            tally[_DROPPED + name] = 1
+            for key in keys[name]:
                 del tally[key]
 
 

@@ -252,3 +252,17 @@ def test_a_scale_of_eleven_numbers(scorer):
         "Late", [{"type": "score", "question": "How?", "levels": [*range(10), 10.0]}]
     )
     assert answer["legend"] == [str(n) for n in range(11)]
+
+
+def test_many_twins_are_not_compared_with_every_other_candidate():
+    compared = []
+
+    class Text(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            compared.append(self)
+            return super().__eq__(other)
+
+    assert readings("no", [Text("no")] * 200 + [Text("so")] * 200) == {"text": list(range(200))}
+    assert len(compared) < 2000

@@ -38,12 +38,16 @@ def check_characters(field: str, characters: int, limits: RequestLimits) -> None
     _check(413, found, characters, limits, "max_path_chars")
 
 
-def check_messages(field: str, chat: object, limits: RequestLimits) -> None:
-    """A chat template may take more than linear time, and no render can be interrupted."""
+def message_count(chat: object) -> int:
     if isinstance(chat, str):
-        chat = _WRITTEN_ROLE.findall(chat) if holds_messages(chat) else []
-    if isinstance(chat, list):
-        _check(400, f"{field}: {len(chat)} messages", len(chat), limits, "max_messages")
+        return len(_WRITTEN_ROLE.findall(chat)) if holds_messages(chat) else 0
+    return len(chat) if isinstance(chat, list) else 0
+
+
+def check_messages(field: str, chat: object, limits: RequestLimits, before: int = 0) -> None:
+    """A chat template may take more than linear time, and no render can be interrupted."""
+    count = before + message_count(chat)
+    _check(400, f"{field}: {count} messages", count, limits, "max_messages")
 
 
 def check_reply(

@@ -40,11 +40,11 @@ def readings(
     if labels:
         found[LABELS] = named(text, labels)
     offered = {
-        name: [candidates[i] for i in right if 0 <= i < count and candidates[i] not in ("", [])]
+        name: {str(candidates[i]) for i in right if 0 <= i < count and _is_given(candidates[i])}
         for name, right in found.items()
     }
     return {
-        name: [index for index, own in enumerate(candidates) if own in right]  # and their twins
+        name: [index for index, own in enumerate(candidates) if str(own) in right]  # and twins
         for name, right in offered.items()
         if right
     }
@@ -100,6 +100,10 @@ def _meaning(text: str) -> float | str:
     """The same for `1`, `1.0`, `True` and `Yes.`, and for texts that differ only in case."""
     folded, number = text.casefold(), _number(text)
     return _TRUTHS.get(folded.rstrip(".!"), folded) if number is None else number
+
+
+def _is_given(candidate: object) -> bool:
+    return candidate not in ("", [])
 
 
 def _number(text: str) -> float | None:

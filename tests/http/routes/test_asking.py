@@ -4,6 +4,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from prefixscore._http.options import ServeOptions
+from prefixscore.tasks._decide.questions import Question
 from tests.support import CASES, near
 
 STATE, TEAMS = "The parcel is late.", ["billing", "delivery"]
@@ -12,6 +13,7 @@ QUESTIONS = [{"question": "Who?", "options": TEAMS}]
 ASKED = {"state": STATE, "questions": QUESTIONS}
 ROTATED = {"letters": True, "rotations": "all"}
 MANY = [str(n) for n in range(26)]
+LONG_CHAT = {"prompt": [{"role": "user", "content": "a"}] * 800, "gold": "billing"}
 
 
 def test_score_takes_examples_letters_and_a_lettered_baseline(client, scorer):
@@ -53,6 +55,7 @@ def test_the_servers_flags_hold_on_the_routes_that_have_no_such_fields(make_app,
         ("score", SCORED | {"baseline": "sample"}, 400, "the same labels"),
         ("score", SCORED | {"examples": [{"prompt": "a", "gold": "sales"}]}, 400, "'sales'"),
         ("score", ROTATED | {"prompt": "{options}" * 900, "candidates": MANY}, 413, "characters"),
+        ("score", SCORED | {"chat": True, "examples": [LONG_CHAT] * 3}, 400, "2403 messages"),
         ("evaluate", ASKED | {"examples": [{"state": "a"}]}, 400, "has no 'gold'"),
         ("evaluate", ASKED | {"baseline": "sample"}, 422, "baseline"),
         ("evaluate", ASKED | ROTATED | {"model": str(CASES / "decision_tiny")}, 400, "a head"),
@@ -67,3 +70,10 @@ def test_the_servers_flags_hold_on_the_routes_that_have_no_such_fields(make_app,
 def test_a_request_that_cannot_be_asked_so_is_refused(client, route, body, status, words):
     reply = client.post(f"/api/{route}", json=body)
     assert (reply.status_code, words in reply.text) == (status, True), reply.text
+
+
+def test_a_question_is_measured_before_its_options_are_written_into_it(client, monkeypatch):
+    monkeypatch.setattr(Question, "parts", lambda _: pytest.fail("it was written out"))
+    question = {"type": "multi", "question": "{option}" * 9000, "options": ["a" * 9000, "b"]}
+    body = {"state": STATE, "questions": [question], "examples": [{"state": "a", "gold": "b"}]}
+    assert client.post("/api/evaluate", json=body).status_code == 413

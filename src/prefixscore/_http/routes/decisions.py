@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import Depends, Request
@@ -59,18 +60,22 @@ async def decide(
     jobs: dict[str, Job] = {}
 
     def prepare(scorer: ServedScorer) -> list[Job]:
-        states, tasks, characters = {}, {}, 0
+        states, characters = {}, 0
+        # With examples, a task writes its questions out, so their size is checked first.
+        wording = {name: own for name, own in options.items() if name not in ("examples", "shots")}
+        usual, examples = served.decider.for_one_call(None, **wording), options.get("examples", [])
+        count = partial(_characters, usual, len(examples), sizes.length_of(examples))
         for place, (given_state, given_questions) in asked.items():
             with reworded(place, RowError, to=RowError):
                 state, questions = parse_state(given_state), parse_questions(given_questions)
-            tasks[place] = task = served.decider.for_one_call(given_questions, **options)
-            characters += sum(_characters(task, len(state), question) for question in questions)
+            characters += sum(count(len(state), question) for question in questions)
             sizes.check_characters("questions", characters, limits)
             states[place] = state
         for place in sorted(states, key=lambda key: -len(states[key])):  # the likeliest to fail
             row = {"state": states[place], "questions": asked[place][1]}
+            task = served.decider.for_one_call(row["questions"], **options)
             with reworded(place, RowError, to=RowError):
-                request = or_raise(*scorer.prepare(tasks[place], [row]))
+                request = or_raise(*scorer.prepare(task, [row]))
             jobs[place] = Job(served.decider, request, request.fans)
         return [jobs[place] for place in asked]
 
@@ -78,8 +83,8 @@ async def decide(
     return Decided(decisions, tokens, sum(job.cost for job in jobs.values()))
 
 
-def _characters(task: DecideTask, state: int, question: Question) -> int:
-    """About how many all its paths have, found without writing any of them."""
+def _characters(task: DecideTask, shots: int, solved: int, state: int, question: Question) -> int:
+    """About how many all its paths have, found without writing any. `solved` is the examples'."""
     paths, described = len(question.keys), sum(map(len, question.descriptions))
     asked = len(question.text) + len(task.template or "")
     if question.type == MULTI:
@@ -88,8 +93,7 @@ def _characters(task: DecideTask, state: int, question: Question) -> int:
     else:
         asked += described * bool(task.list_options or task.letters or task.template)
         paths *= order_count(paths, task.rotations)
-    examples = task.examples if isinstance(task.examples, list) else []
-    return (state + sizes.length_of(examples) + asked * (1 + len(examples))) * paths + described
+    return (state + solved + asked * (1 + shots)) * paths + described
 
 
 def confidence(kind: str, shares: Sequence[float]) -> float:

@@ -137,14 +137,14 @@ def _check_size(body: ScoreBody, limits: RequestLimits) -> None:
     shared += sum(map(sizes.length_of, body.candidates))
     characters, listed = 0, sum(map(sizes.length_of, body.candidates)) + 4 * len(body.candidates)
     sizes.check_messages("examples", body.examples, limits)
+    turns = 0  # the examples and the prompt make one chat
     for solved in body.examples or ():
-        if body.chat:
-            sizes.check_messages("examples", solved.get("prompt"), limits)
+        turns += max(sizes.message_count(solved.get("prompt")), 1) + 1
         own, listings = sizes.length_of([solved]), _listings(solved.get("prompt"), body)
         shared += (own + (own + listed) * listings) * len(body.candidates) + listed
     for field, prompt in prompts.items():
         if body.chat:
-            sizes.check_messages(field, prompt, limits)
+            sizes.check_messages(field, prompt, limits, turns)
         if prompt is not None:
             length = sizes.length_of(prompt) + listed * _listings(prompt, body)
             characters += length * len(body.candidates) + shared

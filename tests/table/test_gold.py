@@ -266,3 +266,10 @@ def test_many_twins_are_not_compared_with_every_other_candidate():
 
     assert readings("no", [Text("no")] * 200 + [Text("so")] * 200) == {"text": list(range(200))}
     assert len(compared) < 2000
+
+
+def test_the_labels_of_a_lone_question_do_not_settle_a_tie_as_keys_would(scorer):
+    task = DecideTask(question="Stars?", candidates=list("12345"), gold_column="g")
+    rows = pa.table({"state": ["a", "b"], "g": [1, 4]})
+    verdict = task.verdict(task.tally(scorer(rows, task=task)))
+    assert list(verdict.doubts.values()) == [["text", "index"]]

@@ -70,7 +70,9 @@ class QuestionsTask(GoldTask[Prepared]):
     def _fixed_questions(self) -> list[Question] | None:
         if self.question is not None:
             lone = lone_question(self.question, self.candidates, multi=self.multi_label)
-            return parse_questions([lone])
+            [one] = parse_questions([lone])
+            # Its keys only repeat the labels, so they do not settle a tie between gold formats.
+            return [one if self.candidates is None else replace(one, has_own_keys=False)]
         return None if self.questions is None else parse_questions(self.questions)
 
     def for_any_questions(self) -> Self:

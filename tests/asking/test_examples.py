@@ -54,6 +54,20 @@ def test_a_row_is_never_its_own_example(scorer):
     assert row["warnings"][0].startswith("fewer examples")
 
 
+def test_no_question_of_a_row_is_an_example_for_its_others(plain):
+    asked = [{"type": "boolean", "question": text, "gold": True} for text in ("Late?", "Lost?")]
+    rows = [{"state": state, "questions": asked} for state in ("Own", "Other")]
+    for prompt in prompts(plain, DecideTask(examples=rows, baseline="none"), rows[0]):
+        assert (prompt.count('"Own"'), prompt.count('"Other"')) == (1, 2)
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "[{'from': 'human', 'value': 'Hi'}]"])
+def test_a_chat_is_not_its_own_example_however_it_is_written(scorer, prompt):
+    solved = {"prompt": [{"role": "user", "content": "Hi"}], "gold": "account"}
+    task = ScoreTask(chat=True, candidates=TEAMS, examples=[solved], gold_column="gold")
+    assert prompts(scorer, task, {"prompt": prompt}) == ["user: Hi<|end|>\nassistant:"]
+
+
 def test_in_a_chat_examples_are_turns_after_the_system_message(scorer):
     messages = [{"role": "system", "content": "Sort."}, {"role": "user", "content": "Hi"}]
     solved = {"prompt": [*messages, {"role": "assistant", "content": "To "}], "gold": "account"}

@@ -5,12 +5,15 @@ import json
 import random
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
 from prefixscore._text.messages import Message, parse_messages, text_of
+
+Offers = Mapping[str, Collection[str]]
+"""The candidates of all that a row asks, each under its `digest`."""
 
 _SPARES = 2
 _SPLIT = re.compile(
@@ -49,13 +52,11 @@ class Draw:
         # Shuffled again, or else the labels would repeat in a pattern that a model can continue.
         return Draw(draws.sample(in_turn[:shots], shots), in_turn[shots : shots + _SPARES])
 
-    def before(
-        self, about: str, candidates: Collection[str]
-    ) -> tuple[list[Example], tuple[str, ...]]:
+    def before(self, own: Offers) -> tuple[list[Example], tuple[str, ...]]:
         """The examples for one row, and its warnings."""
 
         def gives_away(example: Example) -> bool:
-            return example.about == about and example.answer in candidates
+            return example.answer in own.get(example.about, ())
 
         spare = (example for example in self.spare if not gives_away(example))
         found = [next(spare, None) if gives_away(example) else example for example in self.shown]

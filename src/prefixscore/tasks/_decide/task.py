@@ -44,7 +44,7 @@ from prefixscore.tasks._decide.questions import (
 )
 from prefixscore.tasks._decide.questions_task import QuestionsTask
 from prefixscore.tasks._decide.scope import example_question
-from prefixscore.tasks._decide.zero_shot import Wording
+from prefixscore.tasks._decide.zero_shot import Wording, offers_of
 
 _ANSWER = {
     "id": pa.string(),
@@ -171,10 +171,11 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
         """For each part of each question."""
         chat = self._chat(model)
         slot_after = partial(chat.slot, tools=row.get(TOOLS)) if self._has_template(model) else None
+        own = {} if self.examples is None else offers_of(state, questions)
 
         def posed(whole: Question, part: Question) -> Posed:
             draw = self._draw_for(row, *_kinds_of(whole))
-            return self._wording.posed(state, whole, part, draw, slot_after)
+            return self._wording.posed(state, own, part, draw, slot_after)
 
         return zero_shot_prompts(model, state, questions, posed)
 

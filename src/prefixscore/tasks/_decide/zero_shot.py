@@ -1,5 +1,6 @@
 """Answers with no head: what the model is asked, and how its scores become a distribution."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,14 @@ import numpy as np
 from prefixscore._engine.trie.fans import branch_counts
 from prefixscore._errors import UsageError
 from prefixscore._labels.asking.baseline import BLANK, NO_CONTENT, NONE, baseline_totals
-from prefixscore._labels.asking.examples import Draw, Example, after_examples, after_turns, digest
+from prefixscore._labels.asking.examples import (
+    Draw,
+    Example,
+    Offers,
+    after_examples,
+    after_turns,
+    digest,
+)
 from prefixscore._labels.asking.letters import OPTIONS, Order, gap_after, lettered
 from prefixscore._labels.asking.orders import Asked, Posed, consistency, score_orders
 from prefixscore._model import Model
@@ -73,11 +81,9 @@ class Wording:
         return "\nOptions:\n{options}" if self.list_options else "\n{options}" * self.letters
 
     def posed(
-        self, state: str, whole: Question, part: Question, draw: Draw | None, chat: SlotAfter | None
+        self, state: str, own: Offers, part: Question, draw: Draw | None, chat: SlotAfter | None
     ) -> Posed:
-        examples, warnings = (
-            draw.before(digest(state, whole.text), part.replies) if draw else ([], ())
-        )
+        examples, warnings = draw.before(own) if draw else ([], ())
         # Raw totals favour a reply over any that it starts, as "no" does "no idea", so each is
         # ended. A baseline removes that bias, and then the ending only adds noise.
         ends = self.baseline == NONE and not self.letters
@@ -117,6 +123,13 @@ class Wording:
     def _as_text(self, example: Example) -> Example:
         prompt = self._template.render(example.prompt)
         return replace(example, prompt=prompt, reply=gap_after(prompt) + example.reply)
+
+
+def offers_of(state: str, questions: Sequence[Question]) -> Offers:
+    offers = defaultdict[str, set[str]](set)
+    for question in questions:
+        offers[digest(state, question.text)].update(question.parts()[0].replies)
+    return offers
 
 
 def _cells(state: str, question: Question, order: Order) -> dict[str, str]:

@@ -16,7 +16,7 @@ from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.task import Row
 from prefixscore._text import rule
 from prefixscore._text.chat import Chat
-from prefixscore._text.messages import parse_messages
+from prefixscore._text.messages import parse_messages, text_of
 from prefixscore._text.rule import TextRow
 from prefixscore._text.template import Template
 from prefixscore._text.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ class Wording:
                 return self._of_ids(prompt, candidates, tokenizer)
         texts = as_texts(candidates)
         orders = self._orders(texts)
-        examples, warnings = draw.before(self._about(row), _bare(texts)) if draw else ([], ())
+        examples, warnings = draw.before({self._about(row): _bare(texts)}) if draw else ([], ())
 
         def after(prompt: Any, order: Order) -> TextRow:
             if not self.chat:
@@ -103,7 +103,10 @@ class Wording:
         return [name for name in template.columns if not (self.letters and name == OPTIONS)]
 
     def _about(self, row: Row) -> str:
-        return digest(*(as_python(row.get(name)) for name in self.prompt_columns))
+        cells = [as_python(row.get(name)) for name in self.prompt_columns]
+        if self.chat and not self._template and cells[0] is not None:  # a chat has many spellings
+            cells = [[(one["role"], text_of(one)) for one in parse_messages(cells[0])]]
+        return digest(*cells)
 
     def _orders(self, texts: tuple[str, ...]) -> list[Order]:
         return lettered(texts, self.rotations) if self.letters else [Order("", texts)]

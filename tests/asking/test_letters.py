@@ -186,3 +186,9 @@ def test_decide_gives_consistency_for_each_answer_each_row_and_the_job(cli, tiny
     metrics = json.loads((tmp_path / "out" / "_summary.json").read_text())["metrics"]
     assert metrics["consistency"] == near(np.mean([row["consistency"] for row in found]))
     assert cli("report", tmp_path / "out").status == 0
+
+
+def test_options_are_not_pasted_into_messages_that_are_written_out(scorer):
+    row = {"prompt": '[{"role": "user", "content": "{options}"}]', "candidates": [r"\frac", "b"]}
+    [found] = scorer([row], task=ScoreTask(chat=True, letters=True))
+    assert found["error"] == "bad prompt: with --letters, it must be text"

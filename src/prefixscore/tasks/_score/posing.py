@@ -16,7 +16,7 @@ from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.task import Row
 from prefixscore._text import rule
 from prefixscore._text.chat import Chat
-from prefixscore._text.messages import parse_messages, text_of
+from prefixscore._text.messages import holds_messages, parse_messages, text_of
 from prefixscore._text.rule import TextRow
 from prefixscore._text.template import Template
 from prefixscore._text.tokenizer import Tokenizer
@@ -116,7 +116,9 @@ class Wording:
             return self._filled(self._template, row, order)
         if (prompt := as_python(row[self.prompt_column])) is None:
             raise RowError("null prompt")
-        if not isinstance(prompt, str) and (self.letters or not self.chat):
+        # Options that were pasted into written-out messages would be parsed with them.
+        is_text = isinstance(prompt, str) and not (self.chat and holds_messages(prompt))
+        if not is_text and (self.letters or not self.chat):
             needed_by = "--letters" if self.letters else "--examples"
             raise RowError(f"bad prompt: with {needed_by}, it must be text")
         if self.letters and _PLACE not in prompt:

@@ -179,6 +179,15 @@ def test_a_bad_examples_file_stops_the_job_before_it_starts(
     assert not (tmp_path / "out").exists()
 
 
+def test_files_of_one_name_in_different_folders_do_not_share_a_draw(score, tmp_path):
+    for subject in ("anatomy", "law"):
+        (tmp_path / "pool" / subject).mkdir(parents=True)
+        write_rows(tmp_path / "pool" / subject / "0000.jsonl", POOL)
+    flags = "--examples", tmp_path / "pool", "--examples-by=source_file"
+    done = score(tmp_path / "pool", *FLAGS, *flags)
+    assert (done.status, "do not tell" in done.err) == (2, True), done.err
+
+
 def test_examples_are_refused_where_they_would_be_ignored(scorer):
     with pytest.raises(UsageError, match="--shots needs --examples"):
         ScoreTask(shots=2)

@@ -73,9 +73,14 @@ def digest(*cells: object) -> str:
 
 def subject_of(path: str) -> str:
     """`anatomy`, for `dev/anatomy_dev.csv` and for `anatomy/test-00000-of-00001.parquet`."""
+    return next(reversed(names_in(path)), "")
+
+
+def names_in(path: str) -> list[str]:
+    """Those of its folders and its file, less any split."""
     *folders, name = path.split("/")
     names = [*folders, re.sub(r"(\.(jsonl?|csv|tsv|txt))?\.\w+$", "", name)]
-    return next(filter(None, (_SPLIT.sub("", name) for name in reversed(names))), "")
+    return list(filter(None, (_SPLIT.sub("", name) for name in names)))
 
 
 def after_examples(examples: Sequence[Example], prompt: str) -> str:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from prefixscore._errors import RowError, UsageError
 from prefixscore._labels.asking.baseline import NONE, SAMPLE
-from prefixscore._labels.asking.examples import Draw, Example, subject_of
+from prefixscore._labels.asking.examples import Draw, Example, names_in, subject_of
 from prefixscore._labels.asking.letters import lettered, parse_rotations
 from prefixscore._labels.asking.orders import CONSISTENCY
 from prefixscore._labels.gold_task import GoldTask, tally_readings
@@ -116,6 +116,8 @@ class AskingTask(GoldTask[Prepared]):
             pools[name].append(example)
         if not pools:
             raise UsageError("--examples has no row with gold")
+        if self._draws_by_file:
+            _check_told_apart({str(row.get(self.examples_by or "")) for _, row in rows})
         shots = self.shots or _USUAL_SHOTS
         draws = {name: Draw.of(pool, shots, f"{self.seed} {name}") for name, pool in pools.items()}
         for name, draw in draws.items():
@@ -190,3 +192,14 @@ class AskingTask(GoldTask[Prepared]):
     def _consistency_lines(self, totals: Counter[str]) -> list[tuple[str, str]]:
         shares = self._consistency_metrics(totals).values()
         return [("Consistency", f"{s:.1%} of the orders agree with the pick") for s in shares]
+
+
+def _check_told_apart(files: Iterable[str]) -> None:
+    """`anatomy/dev/0.parquet` and `law/dev/0.parquet` would share one draw."""
+    first: dict[str, str] = {}
+    for file in sorted(files):
+        if names_in(other := first.setdefault(subject_of(file), file)) != names_in(file):
+            raise UsageError(
+                f"--examples-by matches files by their names, which do not tell {other} from "
+                f"{file}; rename them, or draw by a column"
+            )

@@ -54,6 +54,20 @@ def test_a_row_is_never_its_own_example(scorer):
     assert row["warnings"][0].startswith("fewer examples")
 
 
+def test_no_question_of_a_row_is_an_example_for_its_others(plain):
+    asked = [{"type": "boolean", "question": text, "gold": True} for text in ("Late?", "Lost?")]
+    rows = [{"state": state, "questions": asked} for state in ("Own", "Other")]
+    for prompt in prompts(plain, DecideTask(examples=rows, baseline="none"), rows[0]):
+        assert (prompt.count('"Own"'), prompt.count('"Other"')) == (1, 2)
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "[{'from': 'human', 'value': 'Hi'}]"])
+def test_a_chat_is_not_its_own_example_however_it_is_written(scorer, prompt):
+    solved = {"prompt": [{"role": "user", "content": "Hi"}], "gold": "account"}
+    task = ScoreTask(chat=True, candidates=TEAMS, examples=[solved], gold_column="gold")
+    assert prompts(scorer, task, {"prompt": prompt}) == ["user: Hi<|end|>\nassistant:"]
+
+
 def test_in_a_chat_examples_are_turns_after_the_system_message(scorer):
     messages = [{"role": "system", "content": "Sort."}, {"role": "user", "content": "Hi"}]
     solved = {"prompt": [*messages, {"role": "assistant", "content": "To "}], "gold": "account"}
@@ -163,6 +177,15 @@ def test_a_bad_examples_file_stops_the_job_before_it_starts(
     done = score(rows, *FLAGS, "--examples", tmp_path / "pool.jsonl", *flags)
     assert (done.status, complaint in done.err) == (2, True), done.err
     assert not (tmp_path / "out").exists()
+
+
+def test_files_of_one_name_in_different_folders_do_not_share_a_draw(score, tmp_path):
+    for subject in ("anatomy", "law"):
+        (tmp_path / "pool" / subject).mkdir(parents=True)
+        write_rows(tmp_path / "pool" / subject / "0000.jsonl", POOL)
+    flags = "--examples", tmp_path / "pool", "--examples-by=source_file"
+    done = score(tmp_path / "pool", *FLAGS, *flags)
+    assert (done.status, "do not tell" in done.err) == (2, True), done.err
 
 
 def test_examples_are_refused_where_they_would_be_ignored(scorer):

@@ -7,6 +7,7 @@ from tests.engine.strategies import branching_paths, fans_of, make_engine
 from tests.support import tiny_module
 
 PATHS = branching_paths(16)
+HYBRID = {"kind": "lfm2", "layer_types": ["conv", "full_attention", "conv"]}
 FORKED = {"kind": "bloom", "num_key_value_heads": None}
 
 
@@ -26,6 +27,7 @@ def assert_layer_states(engine, module):
     [
         ({}, {"budget": 7, "cache_bytes": 1 << 20}, "forest"),
         ({}, {"budget": 20, "lanes": 2}, "forest"),
+        (HYBRID, {"budget": 7, "cache_bytes": 1 << 20}, "forest"),
         (FORKED, {"budget": 7, "cache_bytes": 1 << 20}, "forked"),
         ({}, {"share": False}, "padded"),
         ({}, {"share": False, "budget": 1}, "one path"),

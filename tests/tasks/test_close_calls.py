@@ -1,6 +1,7 @@
 """In half precision, every task that picks warns of a pick that could be rounding."""
 
 import warnings
+from itertools import combinations
 
 import pytest
 
@@ -38,8 +39,7 @@ def test_tied_documents_are_flagged(half):
 @pytest.mark.parametrize("with_head", [False, True])
 def test_a_decision_names_the_question_that_is_close(with_head, tiny_model):
     half = Scorer(CASES / "decision_tiny" if with_head else tiny_model, dtype="bfloat16")
-    letters = "abcdefghijklmnopqrstuvwxyz"
-    pairs = [a + b for a in letters[:8] for b in letters[8:]]
+    pairs = [a + b for a, b in combinations("abcdefghijklmnopqrstuvwxyz", 2)]
     rows = [
         {"state": "Late.", "questions": [{"id": pair, "question": "Well?", "options": list(pair)}]}
         for pair in pairs

@@ -135,7 +135,7 @@ def test_loss_and_decide_use_the_same_rendering(tiny_model, scorer):
     [expected] = scorer.score(QUESTION, ["no"], chat=True, end_turn=True, **options)
     assert -row["loss"] == near(expected.length_normalized_log_prob)
 
-    decider = Scorer(tiny_model, task=DecideTask(**options))
+    decider = Scorer(tiny_model, task=DecideTask(baseline="none", **options))
     [answer] = decider.decide("Late", [{"question": "Which?", "options": ["a", "b"]}])
     expected = scorer.score(
         "Late\n\nQuestion: Which?", ["a</turn>", "b</turn>"], chat=True, **options

@@ -28,7 +28,7 @@ from prefixscore._engine.trie.forest import scoring_forest
 from prefixscore._engine.trie.ragged import Ragged
 from prefixscore._model import quiet_libraries
 
-TOKENS, ROWS, CANDIDATES = 16384, 400, (77, 770)
+TOKENS, ROWS, CANDIDATES = 16384, 400, (77, 770, 7700)
 
 
 class Counting(TorchDispatchMode):
@@ -103,7 +103,7 @@ def main() -> None:
     stems = [fan_of(**row).stem for row in next(iter(rows.values()))]
     for candidates in CANDIDATES:
         labels = np.random.default_rng(0).integers(0, 200, (candidates, 4), np.int32)
-        fans = [Fan(stem, Ragged.of(list(labels))) for stem in stems]
+        fans = [Fan(stem, Ragged.of(list(labels))) for stem in stems[: TOKENS // candidates]]
         print(f"| {candidates} | {count(mode, fans, 2 * TOKENS).peak_bytes >> 20:,} |")
 
 

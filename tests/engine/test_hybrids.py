@@ -290,6 +290,7 @@ def test_out_of_memory_halves_the_passes_and_loses_no_state():
 
 @pytest.mark.parametrize("name", ["delta rule", "Mamba 2"])
 def test_compiled_layers_hold_for_any_pass(name):
+    torch.set_num_threads(1)  # a graph holds only for the thread count that it was made with
     with TRACING_ONLY:
         engine = make_engine(hybrid(name), budget=23, cache_bytes=1 << 20, compile="on")
     assert engine.method.compiled, engine.method

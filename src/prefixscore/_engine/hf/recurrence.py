@@ -68,8 +68,9 @@ class Recurrence:
         self, query: Tensor, key: Tensor, value: Tensor, gate: Tensor, rate: Tensor | None
     ) -> Tensor:
         if not self._scan:
-            # A CPU does best on what fits its caches, and a GPU on few launches.
-            most = 16 if self._device.type == "cpu" else 256
+            # A CPU does best on what fits its caches, and a GPU on few launches. A pass of
+            # any shape fills 128 chunks, so that its memory does not depend on its rows.
+            most = 16 if self._device.type == "cpu" else 128
             self._scan = TreeScan(self._handover, self._chunk, most, self._device)
         groups, width = key.shape[1:]
         empty = key.new_zeros(1, groups, width, value[0].numel() // groups, dtype=torch.float32)

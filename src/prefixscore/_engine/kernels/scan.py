@@ -170,27 +170,28 @@ def _scan(
         )
     if len(formed):
         chunk, in_wave, node = batch.formed
-        formed_keys, formed = key.index_select(0, chunk).mT, formed.unflatten(-1, (heads, -1))
         left_of_nodes = between[chunk, :, :, node, :, None]
         left_of_state = from_state[chunk, :, None, :, node]
 
     def by_head(read: Tensor) -> Tensor:
         return read.unflatten(-1, (heads, -1)).transpose(2, 3)
 
-    for wave in batch.waves:
-        now, new = wave.chunks, wave.formed
+    def advance(now: slice, new: slice) -> None:
         state, written = table.index_select(0, batch.sources[now]), value[now]
         if rate is not None:
-            known = by_head(key[now] @ state)
-            written = corrector[now] @ written.addcmul_(known, from_state[now], value=-1)
-        read = by_head(query[now] @ state)
-        torch.addcmul(weights[now] @ written, read, from_state[now], out=output[now])
+            written.addcmul_(by_head(key[now] @ state), from_state[now], value=-1)
+            written = corrector[now] @ written
+        torch.mul(by_head(query[now] @ state), from_state[now], out=output[now])
+        output[now].add_(weights[now] @ written)
         if new.start < new.stop:
+            state = torch.index_select(state, 0, in_wave[new], out=formed[new])
+            state.unflatten(-1, (heads, -1)).mul_(left_of_state[new])
             written = written.index_select(0, in_wave[new]).mul_(left_of_nodes[new])
-            added = formed_keys[new] @ written.transpose(2, 3).flatten(3)
-            state = state.index_select(0, in_wave[new])
-            added, state = (part.unflatten(-1, (heads, -1)) for part in (added, state))
-            torch.addcmul(added, state, left_of_state[new], out=formed[new])
+            keys, written = key.index_select(0, chunk[new]).mT, written.transpose(2, 3).flatten(3)
+            state.flatten(0, 1).baddbmm_(keys.flatten(0, 1), written.flatten(0, 1))
+
+    for wave in batch.waves:
+        advance(wave.chunks, wave.formed)  # a call, so that a wave's copies end before the next's
 
 
 def _gathered(tensor: Tensor, rows: Tensor, groups: int | None = None) -> Tensor:

@@ -79,8 +79,7 @@ def run_with_options(
         print(aligned(preview(source, model, task, job)))
         return summary_of(task, Totals())
     try:
-        with progress_display() as progress, ExitStack() as stack:
-            workers = Workers(lambda: stack.enter_context(_executor(job, model)))
+        with progress_display() as progress, _workers(job, model) as workers:
             totals = run_job(source, output, model, task, job, workers, progress)
     except RunError as error:
         raise RunError(f"{error}. {HOW_TO_RESUME}") from error
@@ -101,14 +100,19 @@ def run_with_options(
 
 
 @contextmanager
-def _executor(job: JobOptions, model: Model) -> Iterator[Executor]:
+def _workers(job: JobOptions, model: Model) -> Iterator[Workers]:
     rehearsed = rehearsed_gpus(model.options.device, job.gpus_per_actor, job.actors)
     if job.no_ray:
-        yield InProcess(model, rehearses=rehearsed > 0)
+        yield Workers(lambda: InProcess(model, rehearses=rehearsed > 0))
         return
-    from prefixscore._cluster.startup import connected
+    from prefixscore._cluster.startup import prepared
 
-    with connected(logical_gpus=rehearsed) as private:
-        from prefixscore._cluster.pipeline import RayExecutor
+    with prepared() as connect, ExitStack() as stack:
 
-        yield RayExecutor(model, job, private=private)
+        def start() -> Executor:
+            private = stack.enter_context(connect(logical_gpus=rehearsed))
+            from prefixscore._cluster.pipeline import RayExecutor
+
+            return RayExecutor(model, job, private=private)
+
+        yield Workers(start)

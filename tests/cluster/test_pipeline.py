@@ -1,6 +1,5 @@
 """The Ray Data pipeline, on the suite's shared Ray instance."""
 
-import logging
 import os
 import signal
 from functools import partial
@@ -35,9 +34,7 @@ def run_ids(shared_ray, tiny_model, tmp_path):
         prefixscore.run(rows, out, model=tiny_model, task=task, device="cpu", **flags)
         return pq.read_table(out)["copy"].to_pylist()
 
-    logging.disable()  # pytest would keep Ray's logged errors, and their frames hold the actors
-    yield partial(run, rows_per_part=5)
-    logging.disable(logging.NOTSET)
+    return partial(run, rows_per_part=5)
 
 
 def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(run_ids, tmp_path):
@@ -49,8 +46,8 @@ def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(run_ids, t
                 actor_died.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             if number == 10:
-                raylet = psutil.Process().parent()
-                [helper] = (p for p in raylet.children() if "Referee" in "".join(p.cmdline()))
+                others = psutil.Process().parent().children()
+                [helper] = (p for p in others if "Referee" in "".join(p.cmdline()))
                 helper.kill()
                 helper_died.touch()
 
@@ -142,7 +139,7 @@ def test_a_path_that_workers_cannot_see_is_refused(shared_ray, cli, tiny_model, 
         only_ours = os.dup2(file.fileno(), 777)
     run = cli("score", "/dev/fd/777", tmp_path / "out", "--model", tiny_model)
     os.close(only_ours)
-    assert run.status == 2 and "cannot see /dev/fd/777; use s3://" in run.err
+    assert run.status == 2 and "on the node 127.0.0.1: /dev/fd/777 is gone, or a worker" in run.err
 
 
 GPUS = [{"CPU": 0}, {"CPU": 8, "GPU": 1}, {"CPU": 32, "GPU": 4}]

@@ -1,4 +1,4 @@
-"""The pool's actor, which also finds out whether a part keeps killing it."""
+"""A job's actors. The one that scores also finds out whether a part keeps killing it."""
 
 import os
 import threading
@@ -10,18 +10,34 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from prefixscore._batch.stages import PartScorer, part_of
+from prefixscore._batch.stages import PartReader, PartScorer, part_of
 from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
-from prefixscore._cluster.worker import settle
+from prefixscore._cluster.worker import naming_the_node, settle
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import ModelOptions
+from prefixscore._table.task import Task
 
 TRIES_PER_PART = 3
 
 
+class ReaderActor(PartReader):
+    @naming_the_node()
+    def __call__(self, ticket: pa.Table) -> pa.Table:
+        return super().__call__(ticket)
+
+
 class ScorerActor(PartScorer):
-    def __init__(self, model: ModelOptions, *job: Any, referee: Any, at_once: int) -> None:
+    def __init__(
+        self,
+        model: ModelOptions,
+        task: Task[Any],
+        output: OutputFolder,
+        manifest: Manifest,
+        *,
+        referee: Any,
+        at_once: int,
+    ) -> None:
         self._referee, self._at_once = referee, at_once
         self._door, self._places = threading.Lock(), threading.Semaphore(at_once)
         # Idle threads that spin take a busy machine's cores from the threads that they wait for.
@@ -29,10 +45,13 @@ class ScorerActor(PartScorer):
         # Ray reduces a constructor's error to text, so it is raised from the first call instead.
         self._failure: Exception | None = None
         try:
-            super().__init__(settle(model), *job, parts_at_once=at_once, settle_dtype=self._agree)
+            output.settle_dtype()  # if this node cannot read OUTPUT, say so before the long load
+            job = settle(model), task, output, manifest
+            super().__init__(*job, parts_at_once=at_once, settle_dtype=self._agree)
         except (UsageError, RunError) as error:
             self._failure = error
 
+    @naming_the_node()
     def __call__(self, parcel: pa.Table) -> pa.Table:  # type: ignore[override]
         if self._failure:
             raise self._failure

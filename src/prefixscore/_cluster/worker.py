@@ -1,16 +1,41 @@
-"""What a pool's actor and a Serve replica both do before they load a model."""
+"""What a worker does first. A task that needs no more than this is spared Ray Data's imports."""
 
 import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import ray
 
 from prefixscore._errors import UsageError
+from prefixscore._inputs.spread import Item, Result
 from prefixscore._model import ModelOptions, quiet_libraries
+
+
+@contextmanager
+def naming_the_node() -> Iterator[None]:
+    """An error gets this node's address in `node`. What one node lacks, the others may have."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["node"] = ray.util.get_node_ip_address()
+        raise
+
+
+@naming_the_node()
+def apply(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    quiet_libraries()
+    return list(map(work, items))
 
 
 def settle(model: ModelOptions) -> ModelOptions:
     """Keep to the CPUs and the share of a GPU that Ray gave us. Gives the options to load with."""
+    for folder in (model.model, model.adapter):
+        if folder and os.path.isabs(folder) and not os.path.exists(folder):
+            raise UsageError(
+                f"a worker cannot see the model {folder}; use a name on the Hub, or a folder that "
+                "is at the same path on every node"
+            )
     quiet_libraries()
     import torch
 

@@ -1,4 +1,4 @@
-"""Rows as Python holds them: a pandas frame, a dict of columns, or a list of rows.
+"""Rows as Python holds them: a frame, an Arrow stream, a dict of columns, or a list of rows.
 
 Only the columns that a task reads go through Arrow, so the others come back untouched.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._errors import UsageError
+from prefixscore._errors import UsageError, reworded
 from prefixscore._table.cells import as_python
 from prefixscore._table.column_names import find_column
 from prefixscore._table.rows import BYTES, JSON_TEXT
@@ -20,17 +20,28 @@ from prefixscore._text.template import is_media
 
 Run = Callable[[pa.Table], pa.Table]
 """Gives a table with more columns after its own."""
+_INSTEAD_OF_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
 def with_results(batch: Any, task: Task[Any], run: Run) -> Any:
     """`batch` in its own kind, with the columns that `run` adds."""
     if isinstance(batch, pa.Table):
-        return run(batch)
+        return _table_with_results(batch, run)
     if isinstance(batch, pa.RecordBatch):
-        table = run(pa.Table.from_batches([batch]))
+        table = _table_with_results(pa.Table.from_batches([batch]), run)
         return pa.record_batch([column.combine_chunks() for column in table.columns], table.schema)
     if (pandas := sys.modules.get("pandas")) and isinstance(batch, pandas.DataFrame):
         return _frame_with_results(pandas, batch, task, run)
+    if (polars := sys.modules.get("polars")) and isinstance(batch, polars.DataFrame):
+        if polars.Object in batch.dtypes:  # Arrow would get only the objects' addresses
+            added = _added(batch.columns, lambda n: batch[n].to_list(), task, run, from_arrow=True)
+        else:
+            added = run(batch.to_arrow()).drop_columns(batch.columns)
+        return batch.hstack(polars.from_arrow(added))
+    if hasattr(batch, "__arrow_c_stream__"):
+        with reworded(f"this {type(batch).__name__} is no table: ", pa.ArrowInvalid):
+            reader = pa.RecordBatchReader.from_stream(batch)
+        return _table_with_results(reader.read_all(), run)
     if isinstance(batch, Mapping):
         added = _added(list(batch), batch.__getitem__, task, run, from_arrow=True)
         return {**batch, **{name: _TypedList(added[name]) for name in added.column_names}}
@@ -41,9 +52,29 @@ def with_results(batch: Any, task: Task[Any], run: Run) -> Any:
         added = _added(names, lambda n: [row.get(n) for row in batch], task, run, from_arrow=False)
         return [{**row, **results} for row, results in zip(batch, added.to_pylist(), strict=True)]
     raise UsageError(
-        "a scorer takes an Arrow table, a pandas frame, a dict of columns or a list of dicts, "
-        f"and this {type(batch).__name__} is none of those"
+        "a scorer takes an Arrow table or stream, a pandas or Polars frame, a dict of columns or a "
+        f"list of dicts, and this {type(batch).__name__} is none of those"
     )
+
+
+def _table_with_results(table: pa.Table, run: Run) -> pa.Table:
+    """A slice of a column of views counts all the column's bytes, so every row would look huge."""
+    plain = pa.schema(map(_without_views, table.schema))
+    if plain == table.schema:
+        return run(table)
+    found = run(table.cast(plain))
+    for place in range(table.num_columns, found.num_columns):
+        table = table.append_column(found.field(place), found.column(place))
+    return table
+
+
+def _without_views(field: pa.Field) -> pa.Field:
+    kind, inner = field.type, [field.type.field(n) for n in range(field.type.num_fields)]
+    if (plain := list(map(_without_views, inner))) != inner and not pa.types.is_map(kind):
+        return field.with_type(
+            pa.struct(plain) if pa.types.is_struct(kind) else pa.large_list(*plain)
+        )
+    return field.with_type(_INSTEAD_OF_VIEWS.get(kind.id, kind))
 
 
 class _TypedList(list[Any]):

@@ -28,9 +28,11 @@ from prefixscore._table.task import Result, Row, Task
 from prefixscore._text.joins import whole_tokens
 from prefixscore._text.rule import check_tokens
 from prefixscore._text.tokenizer import Tokenizer
+from prefixscore._text.words import Words
 
 _USUAL_WINDOW, _TOKENS_PER_CALL = 4096, 1 << 17
 _COUNTS = ("scored_bytes", "scored_words")
+_WORD = {"text": pa.string(), "start": pa.int64(), "surprisal": pa.float64()}
 _GAP = re.compile(r"\s+")
 
 
@@ -74,6 +76,7 @@ class Document:
     text: ScoredText
     window: int
     stride: int
+    words: Words | None = None
 
     @property
     def size(self) -> int:
@@ -82,7 +85,13 @@ class Document:
     @property
     def warnings(self) -> tuple[str, ...]:
         lost = f"text dropped: the tokenizer has no tokens for {self.text.dropped} of its bytes"
-        return (lost,) if self.text.dropped else ()
+        found = [lost] * bool(self.text.dropped)
+        if self.words and self.stride == self.window and self.size > self.window + 1:
+            found.append(
+                f"context restarts: every {self.window} tokens a word has almost none before it; "
+                f"--stride {self.window // 2} keeps half a window"
+            )
+        return (*found, *(self.words.warnings if self.words else ()))
 
     @property
     def fans(self) -> Iterator[Fan]:
@@ -101,6 +110,7 @@ class PerplexityTask(Task[Document]):
     """Adds `log_prob`, `loss`, `perplexity`, `bits_per_byte` and their counts to rows of text."""
 
     name = "perplexity"
+    reads_whole_files = True
 
     text_column: str = option("text", help="The column that holds the document.")
     window: int | None = option(
@@ -109,6 +119,7 @@ class PerplexityTask(Task[Document]):
     stride: int | None = option(
         None, minimum=1, help="Tokens that each later window scores. Default: the window."
     )
+    words: bool = option(False, help="Also give each word's surprisal, in nats.")
 
     def required_columns(self) -> list[tuple[str, ...]]:
         return [(self.text_column,)]
@@ -116,7 +127,8 @@ class PerplexityTask(Task[Document]):
     def result_fields(self) -> list[pa.Field]:
         fields = {"log_prob": pa.float64(), "num_tokens": pa.int64()}
         figures = dict.fromkeys(["loss", "perplexity", "bits_per_byte"], pa.float64())
-        return list(pa.schema(fields | figures | dict.fromkeys(_COUNTS, pa.int64())))
+        words = {"words": pa.list_(pa.struct(_WORD))} if self.words else {}
+        return list(pa.schema(fields | figures | dict.fromkeys(_COUNTS, pa.int64()) | words))
 
     def check(self, model: Model) -> None:
         super().check(model)
@@ -129,6 +141,8 @@ class PerplexityTask(Task[Document]):
             raise UsageError(f"--window {window} has no room for the tokenizer's opening tokens")
         if model.tokenizer.opener is None:
             raise UsageError("the tokenizer has no BOS or EOS to put before a document")
+        if self.words and not hasattr(model.tokenizer.hf, "backend_tokenizer"):
+            raise UsageError("--words needs a tokenizer that tells where each token is in the text")
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Document | RowError]:
         tokenizer, window = model.tokenizer, self._window(model)
@@ -142,17 +156,24 @@ class PerplexityTask(Task[Document]):
                 raise RowError("empty text: it has no tokens")
             check_tokens(Fan.of_path(tokens, start), model.limits)
             opening = len(tokenizer.opening)
-            return Document(tokens, start, opening, scored, window, self.stride or window)
+            words = Words.of(tokenizer, text, len(tokens) - start) if self.words else None
+            return Document(tokens, start, opening, scored, window, self.stride or window, words)
 
         return each(document, rows)
 
     def run(self, model: Model, rows: Sequence[Document]) -> Iterator[Result | RowError]:
-        totals = np.zeros(len(rows))
+        totals, by_token = np.zeros(len(rows)), [[np.empty(0)] for _ in rows]
         windows = ((number, fan) for number, row in enumerate(rows) for fan in row.fans)
         while batch := list(_up_to(_TOKENS_PER_CALL, windows)):
             numbers, fans = zip(*batch, strict=True)
-            np.add.at(totals, list(numbers), model.engine.score(fans).totals())
-        return each(_as_row, rows, totals.tolist())
+            found = model.engine.score(fans)
+            np.add.at(totals, list(numbers), found.totals())
+            for number, own in zip(
+                numbers, np.split(found.log_probs, found.offsets[1:-1]), strict=True
+            ):
+                if rows[number].words:
+                    by_token[number].append(own)
+        return each(_as_row, rows, totals.tolist(), map(np.concatenate, by_token))
 
     def cost(self, rows: Sequence[Document]) -> int:
         return sum(max(row.size, row.size * row.window // row.stride - row.window) for row in rows)
@@ -200,7 +221,7 @@ def _up_to(tokens: int, windows: Iterator[tuple[int, Fan]]) -> Iterator[tuple[in
             return
 
 
-def _as_row(document: Document, total: float) -> Result:
+def _as_row(document: Document, total: float, by_token: np.ndarray) -> Result:
     check_finite(total, what="loss")
     count = document.size - document.start
     return {
@@ -211,5 +232,6 @@ def _as_row(document: Document, total: float) -> Result:
         "bits_per_byte": -total / document.text.bytes / math.log(2),
         "scored_bytes": document.text.bytes,
         "scored_words": document.text.words,
+        "words": document.words and document.words.surprisals(by_token),
         "warnings": document.warnings,
     }

@@ -118,7 +118,7 @@ def _describe(
     inputs: Inputs, digests: list[str], model: Model, task: Task[Any], options: JobOptions
 ) -> Manifest:
     """The job as it is asked for. Its parts and an automatic dtype depend on where it runs."""
-    names = "split", "no_header", "limit", "sample", "group_prefixes"
+    names = "format", "split", "no_header", "limit", "sample", "group_prefixes"
     reading = {name: getattr(options, name) for name in names}
     return Manifest(
         task=task.name,

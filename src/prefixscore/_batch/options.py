@@ -1,8 +1,11 @@
 from dataclasses import dataclass
+from typing import Any
 
-from prefixscore._inputs.options import InputOptions
+from prefixscore._inputs.options import InputOptions, RetrievalOptions
 from prefixscore._model.options import GPUS_PER_ACTOR_HELP, check_gpu_share
 from prefixscore._options import option
+from prefixscore._table.task import Task
+from prefixscore.tasks import RerankTask
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,12 @@ class JobOptions(InputOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_gpu_share(self.gpus_per_actor)
+
+
+@dataclass(frozen=True)
+class RerankJobOptions(RetrievalOptions, JobOptions):
+    pass
+
+
+def job_options_of(task: type[Task[Any]]) -> type[JobOptions]:
+    return RerankJobOptions if issubclass(task, RerankTask) else JobOptions

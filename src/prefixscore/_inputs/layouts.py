@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from prefixscore._errors import UsageError
-from prefixscore._inputs.formats import may_be_data
+from prefixscore._inputs.formats import Scan, may_be_data
 from prefixscore._inputs.formats.text import UTF_8, open_text
 from prefixscore._inputs.locations import InputFile, Location, find_files
 from prefixscore._inputs.splits import ALL, chosen_splits, files_by_split
@@ -22,13 +22,22 @@ class Layout:
     """Whether the files are those of one split."""
     labels: dict[str, tuple[Location, int]] = field(default_factory=dict)
     """For each tar that a manifest lists, its labels and its number of samples."""
+    joined: tuple[Scan, list[Location]] | None = None
+    """If its one file stands for several that are read together: their scan, and those files."""
 
     @cached_property
     def suffixes(self) -> set[str]:
         return {file.location.suffix for file in self.files}
 
+    @property
+    def may_be_documents(self) -> bool:
+        """Beside files of other kinds, a text file is more likely a note about them."""
+        return len(self.files) == 1 or self.suffixes <= {".txt", ".text"}
 
-def find_layout(source: Location, output: Location | None, split: str | None) -> Layout:
+
+def find_layout(
+    source: Location, output: Location | None, split: str | None, named_format: str | None = None
+) -> Layout:
     files = find_files(source, output)
     by_name = {posixpath.relpath(f.location.path, source.path): f for f in files}
     if "dataset_dict.json" in by_name:
@@ -39,12 +48,13 @@ def find_layout(source: Location, output: Location | None, split: str | None) ->
         listed = _read_json(source / "state.json")["_data_files"]
         return Layout([InputFile(source / entry["filename"]) for entry in listed])
     if "." not in by_name:  # INPUT is not itself a file
-        others = [by_name.pop(n) for n in list(by_name) if not may_be_data(by_name[n].location)]
-        if others:
+        skipped = [n for n, file in by_name.items() if not may_be_data(file.location, named_format)]
+        if others := list(map(by_name.pop, skipped)):
             more = f" and {len(others) - 1} more" if others[1:] else ""
             _log.warning("Skipping %s%s: documents, code or media.", others[0].location, more)
     manifests = {name: f for name, f in by_name.items() if f.location.path.endswith(".lst")}
-    if manifests and (manifests == by_name or any(name.endswith(".tar") for name in by_name)):
+    has_tars = manifests == by_name or any(name.endswith(".tar") for name in by_name)
+    if manifests and has_tars and not named_format:
         chosen = _of_split(manifests, split, source)
         shards = [shard for file in chosen.files for shard in _listed_shards(file.location)]
         labels = {shard[0].path: shard[1:] for shard in shards}

@@ -18,11 +18,13 @@ from prefixscore._inputs.columns import conform, unify
 from prefixscore._inputs.formats import ANY_TEXT, FORMATS, Scan, scanner_for
 from prefixscore._inputs.formats.delimited import DelimitedShard
 from prefixscore._inputs.formats.parquet import scan_parquet
+from prefixscore._inputs.formats.plain import check_not_mixed
 from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted
 from prefixscore._inputs.formats.webdataset import scan_tar
 from prefixscore._inputs.layouts import Layout, find_layout
 from prefixscore._inputs.locations import InputFile, Location
 from prefixscore._inputs.options import InputOptions
+from prefixscore._inputs.retrieval.beir import benchmark_layout
 from prefixscore._inputs.sampling import SampledShard
 from prefixscore._inputs.splits import chosen_splits
 from prefixscore._inputs.spread import Spread, in_threads
@@ -165,12 +167,16 @@ def scan_inputs(
     added = pa.schema({"source_file": pa.string(), "source_row": pa.int64()})
     added = pa.schema(field.with_name(task.column_prefix + field.name) for field in added)
     with reading(source):
-        layout = find_layout(source, output, wanted.split)
+        layout = benchmark_layout(source, options)
+        layout = layout or find_layout(source, output, wanted.split, wanted.format)
+    if getattr(task, "reads_whole_files", False) and not wanted.no_header:
+        wanted = replace(wanted, whole_files=layout.may_be_documents)
     scans = _scan_all(layout, wanted, spread)
 
     files = [scanned for scanned in scans if scanned]
     if not files:
         raise UsageError(f"the input {source} has no file of {FORMATS}")
+    check_not_mixed((scanned.file.location, scanned.shard) for scanned in files)
     if wanted.split and not (layout.is_split or all(f.shard.is_split for f in files)):
         chosen_splits(wanted.split, [], source)
     notes = defaultdict(list)
@@ -243,7 +249,7 @@ def _scan(
     files: list[InputFile], layout: Layout, wanted: Wanted, spread: Spread
 ) -> list[ScannedFile | None]:
     """Parquet's footers are read here. The other formats must be read through."""
-    found = in_threads(partial(_identify, layout), files)
+    found = in_threads(partial(_identify, layout, wanted), files)
     footed = [one for one in found if one.scan is scan_parquet]
     others = [one for one in found if one.scan is not scan_parquet]
     scan = partial(_Unscanned.scanned, wanted=wanted)
@@ -256,7 +262,7 @@ def _scan(
 def _is_table(scanned: ScannedFile, layout: Layout, wanted: Wanted) -> bool:
     """Among other files, one such as `labels.txt` is one only if it has a table's header."""
     location, shard = scanned.file.location, scanned.shard
-    if location.suffix not in ANY_TEXT or not isinstance(shard, DelimitedShard):
+    if wanted.format or location.suffix not in ANY_TEXT or not isinstance(shard, DelimitedShard):
         return True
     if len(layout.files) == 1 or (shard.delimiter == "\t" and len(shard.schema) > 1):
         return True
@@ -268,15 +274,17 @@ def _is_table(scanned: ScannedFile, layout: Layout, wanted: Wanted) -> bool:
     return wanted.found_in(scanned.schema.names) > 0
 
 
-def _identify(layout: Layout, file: InputFile) -> _Unscanned:
+def _identify(layout: Layout, wanted: Wanted, file: InputFile) -> _Unscanned:
     locations, stamps = [file.location], []
     with reading(file.location):
         scan: Scan
-        if listed := layout.labels.get(file.location.path):
+        if layout.joined:
+            scan, locations = layout.joined
+        elif listed := layout.labels.get(file.location.path):
             scan = partial(scan_tar, labels=listed[0], listed=listed[1])
             locations.append(listed[0])
         else:
-            scan = scanner_for(file.location)
+            scan = scanner_for(file.location, wanted)
         for location in locations:
             if not (stamp := location.stamp()):
                 raise UsageError(f"cannot read {location}: there is no such file")

@@ -7,9 +7,10 @@ import numpy as np
 
 from prefixscore._labels.gold import readings
 from prefixscore._labels.gold_task import Verdict
+from prefixscore._labels.trec import DEPTH, QRELS
 from prefixscore._text.nested import parsed_if_possible
 
-_DEPTH, _HIGHEST_GRADE = 10, 2.0**53
+_HIGHEST_GRADE = 2.0**53
 
 
 def grade_readings(
@@ -43,23 +44,26 @@ def quality_metrics(verdict: Verdict) -> dict[str, float]:
 def quality_lines(verdict: Verdict, column: str) -> list[tuple[str, str]]:
     if verdict.doubts:
         return [("nDCG@10", f"left out, since {text}") for text in verdict.doubt_texts()]
-    lines = [("nDCG@10", "no row was judged")]
+    lines, as_trec = [("nDCG@10", "no row was judged")], QRELS in verdict.formats
     if found := quality_metrics(verdict):
         text = "{:.4f} among the listed documents; the input's own order has {:.4f}"
+        if as_trec:
+            text = "{:.4f} as trec_eval gives it; the run's own order has {:.4f}"
         read = f", with gold read as {verdict.formats['']}" if "" in verdict.formats else ""
         lines = [
             ("nDCG@10", text.format(found["ndcg_at_10"], found["first_stage_ndcg_at_10"])),
             ("MRR", text.format(found["mrr"], found["first_stage_mrr"])),
             ("Judged", f"{found['judged']:,} queries{read}"),
         ]
-    return lines + verdict.left_out_lines(f"where {column!r} names no relevant document")
+    which = f"where {column!r} names no relevant document"
+    return lines + verdict.left_out_lines("with no judgements" if as_trec else which)
 
 
 def _ndcg(grades: np.ndarray, ranks: np.ndarray) -> float:
     """Documents of one rank tie. Like `_rr`, this is the mean over all their orders."""
     shared = (np.bincount(ranks, grades) / np.bincount(ranks))[np.sort(ranks)]
-    discounts = 1 / np.log2(np.arange(min(len(grades), _DEPTH)) + 2)
-    return float(shared[:_DEPTH] @ discounts / (-np.sort(-grades)[:_DEPTH] @ discounts))
+    discounts = 1 / np.log2(np.arange(min(len(grades), DEPTH)) + 2)
+    return float(shared[:DEPTH] @ discounts / (-np.sort(-grades)[:DEPTH] @ discounts))
 
 
 def _rr(relevant: np.ndarray, ranks: np.ndarray) -> float:

@@ -70,7 +70,7 @@ class FinishedJob:
 
     def read_the_files_of(self, other: "FinishedJob") -> bool:
         files = [[(f["sha256"], f["rows"]) for f in job.manifest.inputs] for job in (self, other)]
-        return files[0] == files[1] and self.is_set_like(other, "split", "no_header")
+        return files[0] == files[1] and self.is_set_like(other, "format", "split", "no_header")
 
     def judged_by(self, **gold: Any) -> "FinishedJob":
         """With these gold flags in place of its own. How a column is read goes with the column."""

@@ -12,6 +12,7 @@ from prefixscore._labels.counts import bare
 from prefixscore._labels.metrics import right_candidates
 from prefixscore._labels.observation import Observation, Offer
 from prefixscore._labels.tags import confidence_in
+from prefixscore._labels.trec import DOCUMENT_IDS, QRELS
 from prefixscore._report.finished import FinishedJob
 from prefixscore._table.cells import IGNORED
 from prefixscore._table.rows import read_rows
@@ -19,7 +20,7 @@ from prefixscore._table.schema import input_columns
 from prefixscore.tasks import DecideTask, RerankTask, ScoreTask
 from prefixscore.tasks._decide.judging import read_answer
 
-CONFIDENCE, NDCG, TOTAL_LOSS = "confidence", "nDCG@10 among the listed documents", "total_loss"
+CONFIDENCE, NDCG, TOTAL_LOSS = "confidence", "nDCG@10", "total_loss"
 _COLUMNS = {
     "loss": "loss",
     "audio-loss": "loss",
@@ -41,7 +42,9 @@ def value_name(job: FinishedJob) -> str | None:
         # Earlier releases stored shares of the kept candidates alone, which are no confidences.
         return None if getattr(task, "top_k", None) else CONFIDENCE
     if isinstance(task, RerankTask):
-        return NDCG if task.gold_column else "top relevance"
+        if task.gold_column == QRELS and DOCUMENT_IDS in job.manifest.columns:
+            return NDCG
+        return f"{NDCG} among the listed documents" if task.gold_column else "top relevance"
     if task.name == "samples instruction":
         return "labelled tokens"
     return job.measure or _COLUMNS.get(task.name)

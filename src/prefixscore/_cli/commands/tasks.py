@@ -6,7 +6,7 @@ from typing import Any
 import typer
 
 from prefixscore import tasks
-from prefixscore._batch.options import JobOptions
+from prefixscore._batch.options import JobOptions, job_options_of
 from prefixscore._cli.batch import Input, Output, run_batch
 from prefixscore._cli.flags import with_flags
 from prefixscore._model import ModelOptions
@@ -40,7 +40,8 @@ class TokenizerOptions:
 
 def register(app: typer.Typer) -> None:
     for task, description in _COMMANDS.items():
-        app.command(task.name, help=description)(with_flags(run_batch, task=task))
+        command = with_flags(run_batch, task=task, job=job_options_of(task))
+        app.command(task.name, help=description)(command)
     samples = typer.Typer(help="Turn rows into training tensors.", no_args_is_help=True)
     for task, description in _SAMPLES.items():
         name = task.name.removeprefix("samples ")

@@ -98,8 +98,9 @@ def scan_delimited(location: Location, wanted: Wanted) -> Shard:
     encoding, guessed = encoding_of(location, wanted.encoding)
     with open_text(location, encoding) as text:
         lines = [line[:_LONGEST_HEADER] for line in islice(text, _LINES_SEARCHED_FOR_HEADER)]
-    delimiters = ",;\t|" if location.suffix == ".csv" else "\t,;|"
-    if wanted.no_header and location.suffix not in (".csv", ".tsv"):
+    suffix = f".{wanted.format}" if wanted.format else location.suffix
+    delimiters = ",;\t|" if suffix == ".csv" else "\t,;|"
+    if wanted.no_header and suffix not in (".csv", ".tsv"):
         delimiters = "\t"  # its lines may be sentences, each with a comma
     find = _without_header if wanted.no_header else _find_header
     header_lines, delimiter, names = find(lines, delimiters, wanted)

@@ -43,7 +43,7 @@ class JsonShard(Shard):
 
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         keys = [*self.keys, READ_ERROR]
-        for batch in batched(_Texts(location, self.encoding, self.wanted), start):
+        for batch in batched(RecordTexts(location, self.encoding, self.wanted), start):
             records = [parse_record(place, text) for place, text in batch]
             batch.clear()
             yield self.table([record.pop(key, None) for record in records] for key in keys)
@@ -54,7 +54,7 @@ def scan_json(location: Location, wanted: Wanted) -> Shard:
     kinds: dict[str, Kind] = {}
     exact: dict[str, bool] = {}
     rows = size = 0
-    first_error, texts = None, _Texts(location, encoding, wanted)
+    first_error, texts = None, RecordTexts(location, encoding, wanted)
     for place, text in islice(texts, wanted.limit):
         rows, size = rows + 1, size + len(text)
         record = parse_record(place, text)
@@ -80,7 +80,7 @@ def scan_json(location: Location, wanted: Wanted) -> Shard:
 
 
 @dataclass
-class _Texts:
+class RecordTexts:
     """Each record's place in the file, and its JSON text."""
 
     location: Location

@@ -23,6 +23,8 @@ class Wanted(InputOptions):
     exact: list[str]
     """Those whose values must reach the task just as they are written."""
     required: list[tuple[str, ...]]
+    whole_files: bool = False
+    """Whether a text file that is no table is one document."""
 
     def found_in(self, names: Collection[str]) -> int:
         """How many of the required values these columns hold."""

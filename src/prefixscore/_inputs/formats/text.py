@@ -23,10 +23,10 @@ _LINES_SAMPLED, _LONGEST_SAMPLE = 200, 1 << 14
 _Item = TypeVar("_Item")
 
 
-def open_text(location: Location, encoding: str) -> TextIO:
-    """Line ends are left as they are. A byte that does not decode spoils only its own row."""
+def open_text(location: Location, encoding: str, newline: str | None = "") -> TextIO:
+    """By default, line ends are kept. A byte that does not decode spoils only its own row."""
     errors = "surrogatepass" if encoding.startswith("utf-16") else "surrogateescape"
-    return io.TextIOWrapper(_open_bytes(location), encoding, errors, newline="")
+    return io.TextIOWrapper(_open_bytes(location), encoding, errors, newline)
 
 
 def codec_name(encoding: str) -> str:

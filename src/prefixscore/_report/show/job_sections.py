@@ -165,7 +165,7 @@ def _values(values: Figures) -> Iterator[Section]:
     chart = Bars(name, edges, values["histogram"]["counts"]) if edges[0] < edges[-1] else None
     table = [quantiles | {"mean": number(values["mean"])}]
     yield Section(f"Spread of {name}", table=table, chart=chart)
-    heading = _HEADINGS["ndcg_at_10"] if name == NDCG else name
+    heading = NDCG if name.startswith(NDCG) else name
     yield Section(f"Lowest {name}", table=table_of_rows(values["lowest"], heading))
     if name != CONFIDENCE:
         yield Section(f"Highest {name}", table=table_of_rows(values["highest"], heading))

@@ -1,10 +1,10 @@
 """The rerank task: how relevant is each document to the query?"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from prefixscore._labels.ranking import (
     quality_lines,
     quality_metrics,
 )
+from prefixscore._labels.trec import DOCUMENT_IDS, QRELS, judgements_in, trec_figures
 from prefixscore._model import Model
 from prefixscore._options import option
 from prefixscore._table.cells import as_text
@@ -29,6 +30,7 @@ from prefixscore.tasks._rerank.cross_encoder import CrossEncoder, read_cross_enc
 
 _INSTRUCTION = "Say whether the document answers the query."
 _PROMPT = "Query: {query}\n\nDocument: {document}\n\nDoes the document answer the query, yes or no?"
+_Judge = Callable[[Any], dict[str, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +90,11 @@ class RerankTask(GoldTask[Query]):
             self.query_column
         ]
 
+    def for_columns(self, names: Collection[str]) -> Self:
+        """A benchmark's rows bring their own judgements."""
+        is_benchmark = not self.gold_column and QRELS in names and DOCUMENT_IDS in names
+        return replace(self, gold_column=QRELS) if is_benchmark else self
+
     def result_fields(self) -> list[pa.Field]:
         return list(
             pa.schema({"relevance": pa.list_(pa.float64()), "ranking": pa.list_(pa.int32())})
@@ -131,30 +138,41 @@ class RerankTask(GoldTask[Query]):
 
     def tally(self, table: pa.Table) -> Counter[str]:
         tally: Counter[str] = Counter()
-        for group, found, relevance in self._graded(table):
+        for group, found, judge in self._graded(table):
             tally[WITH_GOLD] += 1
-            tally.update(tally_readings(group, found, partial(figures_of, relevance=relevance)))
+            tally.update(tally_readings(group, found, judge))
         return tally
 
     def ndcgs(self, table: pa.Table) -> Iterator[float | None]:
         """For each good row of an output, once the task is settled. None if it is not judged."""
-        for group, found, relevance in self._graded(table):
+        for group, found, judge in self._graded(table):
             grades = self._settled_reading(group, found)
-            yield figures_of(grades, relevance)["ndcg_at_10"] if grades else None
+            yield judge(grades)["ndcg_at_10"] if grades else None
 
     def metrics(self, totals: Counter[str]) -> dict[str, float]:
         return quality_metrics(self.verdict(totals))
 
     def report(self, totals: Counter[str]) -> list[tuple[str, str]]:
-        column = self.gold_column
-        return quality_lines(self.verdict(totals), column) if column else []
+        is_judged = self.gold_column or totals[WITH_GOLD]  # `for_columns` may have found some
+        return quality_lines(self.verdict(totals), self.gold_column or QRELS) if is_judged else []
 
-    def _graded(self, table: pa.Table) -> Iterator[tuple[str, dict[str, list[float]], list[float]]]:
-        if gold := self.gold_column:
-            relevance = self.column_prefix + "relevance"
-            for row in read_rows(table, [gold, self.documents_column, relevance]):
+    def _graded(self, table: pa.Table) -> Iterator[tuple[str, Mapping[str, Any], _Judge]]:
+        """For each row: its gold's group, the gold in each format, and what gives its figures."""
+        if not (gold := self.gold_column):
+            return
+        relevance = self.column_prefix + "relevance"
+        for row in read_rows(table, [gold, self.documents_column, DOCUMENT_IDS, relevance]):
+            ids, own = row.get(DOCUMENT_IDS), row[relevance]
+            if (
+                isinstance(ids, list)
+                and len(ids) == len(own)
+                and (grades := judgements_in(row.get(gold)))
+            ):
+                yield QRELS, {"flags": grades}, partial(trec_figures, given=ids, relevance=own)
+            else:
                 documents = _documents(row[self.documents_column])
-                yield *grade_readings(row.get(gold), documents, self.gold_labels), row[relevance]
+                found = grade_readings(row.get(gold), documents, self.gold_labels)
+                yield *found, partial(figures_of, relevance=own)
 
     def _cross_encoder(self, model: Model) -> CrossEncoder | None:
         found = model.keep(CrossEncoder, lambda: read_cross_encoder(model))

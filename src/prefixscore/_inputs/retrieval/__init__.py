@@ -1,0 +1,1 @@
+"""A retrieval benchmark as an input: a BEIR folder, joined with a TREC run and its judgements."""

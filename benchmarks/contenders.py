@@ -38,9 +38,9 @@ def with_lm_eval(model, table: pa.Table) -> list[float]:
 
 
 class CTranslate2:
-    """Its `score_batch` in float32, on all the cores. It shares nothing."""
+    """Its `score_batch`, on all the cores. It shares nothing."""
 
-    def __init__(self, name: str, split: Callable) -> None:
+    def __init__(self, name: str, split: Callable, compute_type: str = "float32") -> None:
         import ctranslate2
 
         self._tokenizer, self._split = AutoTokenizer.from_pretrained(name), split
@@ -50,7 +50,7 @@ class CTranslate2:
             self.generators = {
                 f"{workers} x {threads // workers} threads": ctranslate2.Generator(
                     folder,
-                    compute_type="float32",
+                    compute_type=compute_type,
                     inter_threads=workers,
                     intra_threads=threads // workers,
                 )

@@ -20,7 +20,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
@@ -153,9 +152,7 @@ def main() -> None:
         tables = workloads.tables(arguments.files, 1000)
         arguments.forward |= arguments.compile
         if arguments.lone:
-            prompts = [f"{number}. The capital of Italy is" for number in range(10, 42)]
-            rows = {"prompt": prompts, "candidates": [[" Rome", " Paris"]] * len(prompts)}
-            tables, arguments.forward = {"lone": pa.table(rows)}, True
+            tables, arguments.forward = {"lone": workloads.lone_calls()}, True
         for shape, table in tables.items():
             few = workloads.SHAPES.get(shape, workloads.RowCounts()).ours
             files.append(folder / f"{shape}.parquet")

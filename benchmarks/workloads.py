@@ -43,6 +43,12 @@ def tables(files: list[Path], rows: int) -> dict[str, pa.Table]:
     return {shape: generate(shape, rows) for shape in SHAPES}
 
 
+def lone_calls() -> pa.Table:
+    """Rows of about seven new tokens, each to be scored in a call of its own."""
+    prompts = [f"{number}. The capital of Italy is" for number in range(10, 42)]
+    return pa.table({"prompt": prompts, "candidates": [[" Rome", " Paris"]] * len(prompts)})
+
+
 def generate(shape: str, rows: int) -> pa.Table:
     draw = random.Random(shape)
 

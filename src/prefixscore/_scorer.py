@@ -38,6 +38,8 @@ class ModelInfo(Method):
     """The commit on the Hub."""
     device: str
     dtype: str
+    quantization: str | None
+    """The scheme in which the checkpoint's weights are stored."""
     parameters: int
     """Those that are loaded."""
     context: int | None
@@ -50,10 +52,10 @@ class ModelInfo(Method):
 class Scorer:
     """A loaded model that scores candidates, computing each shared prefix once.
 
-    `model` is a Hub name, a folder, or a transformers model in memory with its `tokenizer`. `task`
-    says what calling the scorer on a table does, by default `ScoreTask()`, or `DecideTask()` where
-    there is a head: the folder `head`, or an AgentJev checkpoint's own. The other arguments are
-    the command line's flags of the same names.
+    `model` is a Hub name, a folder, a GGUF file, or a transformers model in memory with its
+    `tokenizer`. `task` says what calling the scorer on a table does, by default `ScoreTask()`, or
+    `DecideTask()` where there is a head: the folder `head`, or an AgentJev checkpoint's own. The
+    other arguments are the command line's flags of the same names.
     A model that cannot be used raises `UsageError`.
     """
 
@@ -65,6 +67,7 @@ class Scorer:
         task: Task[Any] | None = None,
         head: str | os.PathLike[str] | None = None,
         revision: str | None = None,
+        gguf_file: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
         adapter_revision: str | None = None,
         trust_remote_code: bool = False,
@@ -78,6 +81,7 @@ class Scorer:
         options = ModelOptions(
             model=os.fspath(model) if isinstance(model, str | os.PathLike) else "",
             revision=revision,
+            gguf_file=gguf_file,
             adapter=os.fspath(adapter) if adapter else None,
             adapter_revision=adapter_revision,
             trust_remote_code=trust_remote_code,
@@ -134,10 +138,11 @@ class Scorer:
         model = self._model
         return ModelInfo(
             **asdict(model.method),
-            name=model.checkpoint.source.name,
+            name=str(model.checkpoint.source),
             revision=model.checkpoint.source.commit,
             device=str(model.device),
             dtype=str(model.loader.dtype).removeprefix("torch."),
+            quantization=model.loader.quantization,
             parameters=model.running.parameters if model.running else 0,
             context=model.limits.context,
             batch_tokens=model.running.pass_tokens if model.running else 0,

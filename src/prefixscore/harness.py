@@ -23,6 +23,7 @@ from prefixscore._engine.trie.fans import Fan
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.source import locate, on_hub
+from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text.joins import Joins
 from prefixscore._text.tokenizer import Tokenizer
 
@@ -44,6 +45,7 @@ class PrefixScoreLM(TemplateLM):
         *,
         dtype: Any = "auto",
         revision: str | None = None,
+        gguf_file: str | None = None,
         tokenizer: Any = None,
         chat_template_args: dict[str, Any] | None = None,
         enable_thinking: bool | None = None,
@@ -73,17 +75,22 @@ class PrefixScoreLM(TemplateLM):
         # As for `hf`, the one revision holds for the model, its adapter and its tokenizer.
         self._revision = revision = str(revision or "main")
         self._adapter = locate(peft, on_hub(peft, revision)) if peft else None
-        source, trust = locate(pretrained, on_hub(pretrained, revision)), trust_remote_code
-        if tokenizer is None or isinstance(tokenizer, str):
+        source = locate(pretrained, on_hub(pretrained, revision), gguf_file)
+        if tokenizer is None and source.gguf:
+            tokenizer = load_tokenizer(source, None, trust_remote_code=False)
+            if add_bos_token is not None:
+                tokenizer.add_bos_token = add_bos_token
+        elif tokenizer is None or isinstance(tokenizer, str):
             named = locate(tokenizer, on_hub(tokenizer, revision)) if tokenizer else source
             opening = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
             tokenizer = AutoTokenizer.from_pretrained(
-                named.name, revision=named.commit, trust_remote_code=trust, **opening
+                named.name, revision=named.commit, trust_remote_code=trust_remote_code, **opening
             )
         self.tokenizer, self._bare = tokenizer, Tokenizer(tokenizer)
         options = ModelOptions(
             model=source.name,
             revision=source.commit,
+            gguf_file=source.gguf,
             adapter=peft,
             adapter_revision=self._adapter.commit if self._adapter else None,
             trust_remote_code=trust_remote_code,

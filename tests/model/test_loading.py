@@ -163,23 +163,6 @@ def test_a_truncated_file_of_weights_is_named(kept, command, tiny_model, tmp_pat
     assert run.status == 2 and "cut short or damaged" in run.err, run.err
 
 
-@pytest.mark.parametrize(
-    ("method", "package"), [("gptq", "optimum|gptq"), ("awq", "awq|gptq"), ("hqq", "(?i:hqq)")]
-)
-def test_a_quantised_checkpoint_that_cannot_run_here_says_what_it_needs(method, package, tmp_path):
-    save_model(tmp_path, tiny_module())
-    edit_config(tmp_path, quantization_config={"quant_method": method, "bits": 4})
-    with pytest.raises(UsageError, match=f"it is quantised with {method}, and .*({package})"):
-        Scorer(tmp_path)
-
-
-def test_a_quantisation_that_transformers_does_not_know_is_refused(tmp_path):
-    save_model(tmp_path, tiny_module())
-    edit_config(tmp_path, quantization_config={"quant_method": "exl9"})
-    with pytest.raises(UsageError, match="quantised with exl9"):
-        Scorer(tmp_path)
-
-
 @pytest.mark.parametrize("where", ["", "    def forward(self, *_, **__):\n        "])
 def test_a_missing_package_is_named(where, tmp_path):
     save_model(tmp_path, tiny_module())

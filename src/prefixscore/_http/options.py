@@ -4,7 +4,7 @@ import ipaddress
 import os
 import socket
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from prefixscore._errors import UsageError
 from prefixscore._model import ModelOptions
@@ -80,10 +80,10 @@ class Endpoint:
             raise UsageError("there is no model to serve")
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"--model {repeated[0]} is given twice")
-        # A revision or an adapter belongs to one model, as a head does.
+        # A revision, a file or an adapter belongs to one model, as a head does.
         first, *others = self.models
-        own = (replace(m, revision=None, adapter=None, adapter_revision=None) for m in others)
-        self.models = [first, *own]
+        unset: Any = dict.fromkeys(("revision", "gguf_file", "adapter", "adapter_revision"))
+        self.models = [first, *(replace(model, **unset) for model in others)]
 
     def check_may_listen_on(self, host: str) -> None:
         if not (self.api_key or self.options.no_key or _is_loopback(host)):

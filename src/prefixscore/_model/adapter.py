@@ -13,7 +13,7 @@ _WHOLE_TABLES = (".weight", ".base_layer.weight")
 
 
 def with_adapter(module: Any, adapter: Source) -> Any:
-    """It is merged only in float32. In half precision, rounding would erase much of it."""
+    """It is merged only into float32 weights. In others, rounding would erase much of it."""
     try:
         import peft
     except ImportError as error:
@@ -42,7 +42,8 @@ def with_adapter(module: Any, adapter: Source) -> Any:
             raise WrongWeightsError(f"it has no weights for {some(missing)}")
         expected = _logits(adapted)
         _untie(adapted)
-        ready = adapted.merge_and_unload() if module.dtype == torch.float32 else _unwrap(adapted)
+        is_exact = module.dtype == torch.float32 and not getattr(module, "is_quantized", False)
+        ready = adapted.merge_and_unload() if is_exact else _unwrap(adapted)
     if any(table.weight.isnan().any() for table in _tables(ready)):
         raise ValueError("it adds tokens, but not their rows of the embeddings and the head")
     if (_logits(ready) - expected).abs().max() > 1e-3 * expected.abs().max():

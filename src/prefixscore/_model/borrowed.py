@@ -54,7 +54,7 @@ class BorrowedModel(Model):
                 self._lent = False
 
     def _check_options(self, asked: ModelOptions) -> None:
-        for name in ("revision", "adapter", "prefix_cache_mb"):
+        for name in ("revision", "gguf_file", "adapter", "prefix_cache_mb"):
             if getattr(asked, name):
                 raise UsageError(f"{flag(name)} cannot be used with a model in memory")
         device, dtype = self._module.device, str(self._module.dtype).removeprefix("torch.")

@@ -8,12 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from prefixscore._errors import UsageError, first_line
+from prefixscore._model.gguf import Gguf
 from prefixscore._model.options import ModelOptions
+from prefixscore._model.quantised import Quantization
 from prefixscore._model.source import Source, base_and_adapter, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text.tokenizer import Tokenizer
 
 _USUAL_WEIGHTS = 1e9
+_DAMAGE = ("SafetensorError", "PytorchStreamReader", "cannot reshape array")
 _LOADING = threading.RLock()
 
 
@@ -23,7 +26,7 @@ class Checkpoint:
     ) -> None:
         """`tokenizer` replaces the checkpoint's own, and `source` the one that `options` name."""
         self.name, self.trust_remote_code = options.model, options.trust_remote_code
-        source = source or locate(options.model, options.revision)
+        source = source or locate(options.model, options.revision, options.gguf_file)
         adapter = locate(options.adapter, options.adapter_revision) if options.adapter else None
         self.source, self.adapter = base_and_adapter(source, adapter)
         self._given_tokenizer = tokenizer
@@ -32,7 +35,7 @@ class Checkpoint:
     def identity(self) -> dict[str, Any]:
         """What decides this model's results, apart from the dtype."""
         return {
-            "model": self.source.name,
+            "model": str(self.source),
             "revision": self.source.fingerprint(),
             "adapter": self.adapter.name if self.adapter else None,
             "adapter_revision": self.adapter.fingerprint() if self.adapter else None,
@@ -44,9 +47,21 @@ class Checkpoint:
 
         source, trust = self.source, self.trust_remote_code
         with self.loading("config"):
+            if gguf := self.gguf:
+                return gguf.config()
             return AutoConfig.from_pretrained(
                 source.name, revision=source.commit, trust_remote_code=trust
             )
+
+    @property
+    def gguf(self) -> Gguf | None:
+        path = self.source.gguf and self.source.file(self.source.gguf)
+        return Gguf(path) if path else None
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """None for a GGUF file too, and until the config has loaded."""
+        return Quantization.of(self.config) if "config" in vars(self) else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -80,18 +95,15 @@ class Checkpoint:
         except UsageError:
             raise
         except Exception as error:
-            config = vars(self).get("config")  # only if it has loaded
-            raise UsageError(f"{failure}: {_cause(error, config)}") from error
+            raise UsageError(f"{failure}: {_cause(error, self.quantization)}") from error
 
 
-def _cause(error: Exception, config: Any) -> str:
+def _cause(error: Exception, quantization: Quantization | None) -> str:
     if "trust_remote_code" in str(error):
         return "it needs code from its repository, which --trust-remote-code allows"
-    if type(error).__name__ == "SafetensorError" or "PytorchStreamReader" in str(error):
+    if any(sign in repr(error) for sign in _DAMAGE):
         return f"a file of weights is cut short or damaged ({first_line(error)})"
     cause = first_line(error)
     if isinstance(error, ImportError):  # these name the package further down
         cause = " ".join(str(error.__cause__ or error).split())[:300]
-    if settings := getattr(config, "quantization_config", None):
-        return f"it is quantised with {dict(settings).get('quant_method')}, and {cause}"
-    return cause
+    return f"it is quantised with {quantization.scheme}, and {cause}" if quantization else cause

@@ -132,8 +132,6 @@ def _has_no_output_layer(class_name: str) -> bool:
 
 def _find_value_head(source: Source) -> Path | None:
     """It is in a file of its own, or in one of the model's."""
-    from transformers.modeling_utils import load_state_dict
-
     with suppress(UnreachableError):  # then only the cache can serve, as in offline mode
         if own := next(filter(None, map(source.file, _VALUE_HEAD_FILES)), None):
             return own
@@ -141,7 +139,6 @@ def _find_value_head(source: Source) -> Path | None:
             if index := source.read_json(f"{name}.index.json"):
                 shard = index["weight_map"].get(f"{VALUE_HEAD}weight")
                 return shard and source.file(shard)
-            if file := source.file(name):
-                names = load_state_dict(str(file), map_location="meta")
-                return file if f"{VALUE_HEAD}weight" in names else None
+            if (names := source.tensor_names(name)) is not None:
+                return source.file(name) if f"{VALUE_HEAD}weight" in names else None
     return None

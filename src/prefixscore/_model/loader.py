@@ -62,6 +62,12 @@ class Loader:
         name = self._asked_dtype
         return getattr(torch, (self._half or "float16") if name == "half" else name)
 
+    @property
+    def quantization(self) -> str | None:
+        if quantization := self.checkpoint.quantization:
+            return quantization.scheme
+        return "gguf" if self.checkpoint.source.gguf else None
+
     def language_model(self) -> Any:
         """The causal model or, of an AgentJev checkpoint, the backbone."""
         return self.with_headroom(self._agentjev if self.kind.agentjev_weights else self._causal)
@@ -110,7 +116,7 @@ class Loader:
         cache_mb = self.options.prefix_cache_mb
         rounded = self.checkpoint.config.dtype not in (self.dtype, torch.bfloat16)
         with self._running():
-            if self.owns_weights:
+            if self.owns_weights and not getattr(module, "is_quantized", False):
                 prepack(module.to(self.device))
             backbone = Backbone(module)
             drift = measure_drift(backbone, self._sample(), weights_rounded=rounded)
@@ -176,11 +182,17 @@ class Loader:
 
     def _load_with(self, load: Callable[..., Any], may_lack: str | None = None) -> Any:
         from prefixscore._model.adapter import with_adapter
+        from prefixscore._model.room import check_room
         from prefixscore._model.weights import load_weights
 
         checkpoint, adapter, settings = self.checkpoint, self.checkpoint.adapter, self._settings
         lacking = may_lack if adapter else None
         with checkpoint.loading("weights"):
+            has_room = check_room(checkpoint, self.device, self.dtype)
+            if quantization := checkpoint.quantization:
+                quantization.check()
+                config = checkpoint.config
+                settings |= quantization.options(config, self.device, self.dtype, has_room=has_room)
             module, unused = load_weights(load, checkpoint, lacking, **settings)
         if adapter:
             with checkpoint.loading(f"adapter {adapter.name}"):

@@ -74,6 +74,7 @@ class Model:
             self.options,
             model=source.name,
             revision=source.commit,
+            gguf_file=source.gguf,
             adapter=adapter.name if adapter else None,
             adapter_revision=adapter.commit if adapter else None,
             dtype=dtype,

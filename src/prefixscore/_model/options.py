@@ -18,8 +18,9 @@ GPUS_PER_ACTOR_HELP = (
 class ModelOptions(Options):
     """Which model to run, and how."""
 
-    model: str = option(help="A Hugging Face Hub name, or a folder.")
+    model: str = option(help="A Hugging Face Hub name, a folder, or a GGUF file.")
     revision: str | None = option(None, help="The model's branch, tag or commit on the Hub.")
+    gguf_file: str | None = option(None, help="The GGUF file to load from the model's repository.")
     adapter: str | None = option(None, help="A PEFT adapter to merge in: a Hub name or a folder.")
     adapter_revision: str | None = option(None, help="The adapter's branch, tag or commit.")
     trust_remote_code: bool = option(False, help="Allow the model's repository to run its code.")

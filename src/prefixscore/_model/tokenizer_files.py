@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from prefixscore._model.gguf import Gguf
 from prefixscore._model.options import ModelOptions
 from prefixscore._model.source import Source, UnreachableError, locate
 
@@ -40,6 +41,8 @@ def given_tokenizer(given: Any, options: ModelOptions) -> Any:
 def _load(source: Source, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    if path := source.gguf and source.file(source.gguf):
+        return Gguf(path).tokenizer()
     # transformers takes a server's error for "no such file", and goes on without that file.
     files = {}
     with suppress(UnreachableError):  # then only the cache can serve, as in offline mode

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from transformers.quantizers import AutoHfQuantizer
 
 from prefixscore._engine.hf.backbone import find_body
 from prefixscore._model.checkpoint import Checkpoint
@@ -26,21 +27,19 @@ def load_weights(
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the checkpoint's weights that it has no place for."""
     name, config = checkpoint.source.name, checkpoint.config
-    options.update(
-        revision=checkpoint.source.commit, trust_remote_code=checkpoint.trust_remote_code
-    )
-    settings = getattr(config, "quantization_config", None)
-    if settings and not AutoHfQuantizer.supports_quant_method(settings):
-        raise ValueError("transformers cannot read that format")  # it would go on as if it could
+    if gguf := checkpoint.gguf:
+        unpacked = transformers.GgufConfig(dequantize=True)
+        load = partial(gguf.load, loader, config=deepcopy(config), quantization_config=unpacked)
+    else:
+        trust, load = checkpoint.trust_remote_code, partial(loader, name)
+        options.update(revision=checkpoint.source.commit, trust_remote_code=trust)
     try:
         # Weights of the wrong shape are refused below, where they can be named.
-        module, report = loader(
-            name, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
+        module, report = load(output_loading_info=True, ignore_mismatched_sizes=True, **options)
         unused = sorted(report["unexpected_keys"])
     except ImportError:
         text = config.get_text_config()
-        if text is config or settings:
+        if text is config or gguf or checkpoint.quantization:
             raise
         # It is the vision tower that needs another package, such as timm.
         module, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -58,6 +57,8 @@ def load_weights(
             f"{len(missing)} of a {type(module).__name__}'s weights are not in the checkpoint "
             f"({some(missing)}), so it cannot be scored with"
         )
+    if quantization := checkpoint.quantization:
+        quantization.settle(module, config, options["dtype"])
     if module.config.model_type != config.model_type:  # only its language model was loaded
         unused = [key for key in unused if key.startswith(_TEXT_WEIGHTS)]
     if module.get_output_embeddings() is None and not hasattr(module, "score"):
@@ -85,7 +86,7 @@ def empty_other_media(module: Any) -> None:
     body, used = find_body(module), set[Any]()
     hooks = [part.register_forward_pre_hook(lambda m, _: used.add(m)) for part in module.modules()]
     with suppress(Exception), torch.no_grad():  # a model that cannot read text is refused later
-        module(input_ids=torch.zeros((1, 2), dtype=torch.long), use_cache=False)
+        module(input_ids=torch.zeros((1, 2), dtype=torch.long).to(module.device), use_cache=False)
     for hook in hooks:
         hook.remove()
     needed = {*body.parameters(), *(p for part in used for p in part.parameters(recurse=False))}

@@ -7,7 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from prefixscore._engine.choose.probe import Probe
-from prefixscore._engine.choose.rules import is_recurrent, length_limit, reason_not_to_pack
+from prefixscore._engine.choose.rules import (
+    is_recurrent,
+    length_limit,
+    reason_not_to_pack,
+    rounds_activations,
+)
 from prefixscore._engine.cpu.allocator import keep_freed_memory
 from prefixscore._engine.cpu.lanes import Lanes, open_lanes
 from prefixscore._engine.device.memory import Budget, MemoryPlan, plan_memory
@@ -80,11 +85,16 @@ class Ladder:
             1 << 62 if self._limit and self._limit.can_fork else self.longest_packed
         )
         self._probe = Probe(backbone, min(self.longest_packed, backbone.context or 1 << 62))
-        if self._probe.looks_ahead():
+        rounds = rounds_activations(backbone)
+        # A short probe may meet no value that rounds the other way. Half precision allows for it.
+        self._only_alone = rounds and backbone.dtype == torch.float32
+        if not rounds and self._probe.looks_ahead():
             name = type(backbone.model).__name__
             raise UsageError(f"{name} is not a causal language model: it sees later tokens")
 
     def highest_rung(self) -> Rung:
+        if self._only_alone:
+            return self._unshared("its quantised activations depend on the batch")
         fault, fallback = reason_not_to_pack(self._backbone), None
         for mode in () if fault else self._ways_to_pack():
             if not (fault := self._probe.packing_fault(mode)):
@@ -100,7 +110,9 @@ class Ladder:
             if self._limit and self._limit.can_fork:
                 return Rung(method, forks, OneByOne(self._backbone, self._stats), beyond=forks)
             return self._sharing(forks, method)
-        cause = f"{fault}, and {forking_fault}"
+        return self._unshared(f"{fault}, and {forking_fault}")
+
+    def _unshared(self, cause: str) -> Rung:
         _log.warning("This model's prefixes cannot be shared, so it runs slower: %s.", cause)
         return self.plain_rung(cause)
 
@@ -186,7 +198,7 @@ class Ladder:
         )
 
     def _plain(self) -> OneByOne:
-        if self._budget == 1 or self._probe.padding_fault():
+        if self._budget == 1 or self._only_alone or self._probe.padding_fault():
             return OneByOne(self._backbone, self._stats)
         budget = Budget(self._plan(1).pass_tokens)
         return PaddedBatches(

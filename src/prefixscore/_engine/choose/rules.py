@@ -9,6 +9,7 @@ from prefixscore._engine.hf.backbone import Backbone
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
 _MIXING_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
+_ROUNDING = {"Linear8bitLt", "FP8Linear"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ def reason_not_to_pack(backbone: Backbone) -> str | None:
     if getattr(config, "alibi", False) or hasattr(backbone.body, "build_alibi_tensor"):
         return "its ALiBi biases follow packed positions"
     return None
+
+
+def rounds_activations(backbone: Backbone) -> bool:
+    """Whether its layers quantise their inputs. The last digit of a sum then decides how a value
+    is rounded, and in LLM.int8 so do the other tokens of the pass."""
+    schemes = (getattr(module, "quantization_scheme", None) for module in backbone.body.modules())
+    return any(type(module).__name__ in _ROUNDING for module in backbone.body.modules()) or any(
+        scheme.input_activations or scheme.output_activations for scheme in filter(None, schemes)
+    )
 
 
 def length_limit(backbone: Backbone) -> LengthLimit | None:

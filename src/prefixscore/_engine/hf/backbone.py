@@ -47,7 +47,7 @@ class Backbone:
         """A generous estimate of what one token takes while a layer runs on it."""
         hidden = self.body.get_input_embeddings().weight.shape[1]
         layers = [m for m in self.body.modules() if not isinstance(m, torch.nn.Embedding)]
-        widths = (max(p.shape) for m in layers for p in m.parameters(recurse=False) if p.dim())
+        widths = (width for module in layers for width in _widths(module))
         experts = getattr(self.config, "num_experts_per_tok", None)
         widest = max(widths, default=hidden) * (experts if isinstance(experts, int) else 1)
         return 4 * widest * self.dtype.itemsize + 8 * hidden * 4  # norms work in float32
@@ -211,6 +211,13 @@ def find_body(model: Any) -> Any:
         if body is not model and hasattr(body, "get_input_embeddings"):
             return body if body.get_output_embeddings() is None else find_body(body)
     return model
+
+
+def _widths(module: Any) -> list[int]:
+    if hasattr(module, "in_features") and hasattr(module, "out_features"):
+        # a packed weight's shape is not the layer's
+        return [module.in_features, module.out_features]
+    return [max(weight.shape) for weight in module.parameters(recurse=False) if weight.dim()]
 
 
 def _placeholders(config: Any, vocabulary: int) -> tuple[int, ...]:

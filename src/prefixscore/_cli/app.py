@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from prefixscore._cli.commands import fit, lm_eval, report, serve, tasks, verify
+from prefixscore._cli.commands import export, fit, lm_eval, report, serve, tasks, verify
 from prefixscore._cli.flags import with_flags
 from prefixscore._errors import RunError, UsageError
 from prefixscore._model import quiet_libraries
@@ -32,7 +32,7 @@ def command_line() -> Any:
     )
     app.callback()(_options)
     tasks.register(app)
-    for command in (fit.fit, report.report, serve.serve, verify.verify):
+    for command in (export.export, fit.fit, report.report, serve.serve, verify.verify):
         app.command()(with_flags(command))
     passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
     app.command(context_settings=passed_on, add_help_option=False)(lm_eval.lm_eval)

@@ -1,7 +1,9 @@
 """Each task's stored rows, read as observations."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -72,6 +74,15 @@ def observe_by_row(job: FinishedJob, table: pa.Table) -> list[list[Observation]]
     return found
 
 
+def confidences(job: FinishedJob, table: pa.Table) -> pa.Array:
+    """The probability of each row's pick or, where it has several questions, the lowest."""
+    if isinstance(job.task, DecideTask):
+        found = observe_by_row(replace(job, task=job.task.settled(Counter())), table)
+        return pa.array([min((s.value for s in own), default=None) for own in found], pa.float64())
+    scores, bests = (job.added(table, name).combine_chunks() for name in ("scores", "best"))
+    return scores.values.field("probability").take(pc.add(scores.offsets[:-1], bests))
+
+
 def described(job: FinishedJob, table: pa.Table, seen: Observation) -> dict[str, Any]:
     """An observation with where its row came from, and the two ends of the row's text."""
     row = table.slice(seen.row, 1)
@@ -97,11 +108,9 @@ def cell_text(cell: object) -> str:
 
 
 def _picks(job: FinishedJob, task: ScoreTask, table: pa.Table) -> Iterator[Observation]:
-    scores, bests = job.added(table, "scores").combine_chunks(), job.added(table, "best").to_numpy()
-    confidences = scores.values.field("probability").take(scores.offsets.to_numpy()[:-1] + bests)
-    rows = read_rows(table, input_columns(task))
+    rows, bests = read_rows(table, input_columns(task)), job.added(table, "best").to_pylist()
     for index, (row, best, value) in enumerate(
-        zip(rows, bests.tolist(), confidences.to_pylist(), strict=True)
+        zip(rows, bests, confidences(job, table).to_pylist(), strict=True)
     ):
         rights, candidates = task.right_candidates(row)
         offer, right = Offer(bare(candidates)), best in rights if rights else None

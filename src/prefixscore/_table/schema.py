@@ -1,7 +1,7 @@
 """The columns that a task reads and adds."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -35,6 +35,15 @@ def result_schema(task: Task[Any]) -> pa.Schema:
 
 def added_schema(task: Task[Any]) -> pa.Schema:
     return pa.schema(f.with_name(task.column_prefix + f.name) for f in result_schema(task))
+
+
+def retyped(field: pa.Field, instead: Mapping[int, pa.DataType]) -> pa.Field:
+    """With other types in place of some, which are named by their ids, in lists and structs too."""
+    kind, inner = field.type, [field.type.field(n) for n in range(field.type.num_fields)]
+    if (changed := [retyped(own, instead) for own in inner]) == inner or pa.types.is_map(kind):
+        return field.with_type(instead.get(kind.id, kind))
+    is_struct = pa.types.is_struct(kind)
+    return field.with_type(pa.struct(changed) if is_struct else pa.large_list(*changed))
 
 
 def check_columns(task: Task[Any], schema: pa.Schema, where: str) -> None:

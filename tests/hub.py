@@ -17,7 +17,9 @@ COMMIT = "c" * 40
 class Hub(ThreadingHTTPServer):
     def __init__(self, monkeypatch, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.repositories, self.failing = {}, None
+        self.repositories, self.failing, self.asked = {}, None, []
+        self.token = None
+        """If it is set, every repository is gated."""
         url = f"http://127.0.0.1:{self.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -46,6 +48,10 @@ class _Handler(BaseHTTPRequestHandler):
         api, name, action, revision, rest = re.fullmatch(route, path).groups()
         if (files := self.server.repositories.get(name)) is None:
             return self._reply(404, {"X-Error-Code": "RepoNotFound"})
+        self.server.asked.append(path)
+        token = self.server.token
+        if token and not api and self.headers.get("Authorization") != f"Bearer {token}":
+            return self._reply(401, {"X-Error-Code": "GatedRepo"})
         if revision not in (None, "main", COMMIT):
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         if api and action != "tree":
@@ -78,10 +84,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _listing(files, folder, recursive):
-    entries = {}
+    entries, folder = {}, Path(folder)
     for name, data in files.items():
         for path in (Path(name), *Path(name).parents[:-1]):
-            if path.parent == Path(folder) or (recursive and Path(folder) in path.parents):
+            if path.parent == folder or (recursive and folder in path.parents):
                 kind = "file" if path == Path(name) else "directory"
                 oid = hashlib.sha1(data).hexdigest()
                 entries[path] = {"type": kind, "path": str(path), "size": len(data), "oid": oid}

@@ -4,16 +4,19 @@ import glob
 import lzma
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlencode
+from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs as pafs
 
 from prefixscore._errors import UsageError, first_line
+from prefixscore._inputs.stores.access import DeniedError, advice_if_denied
+from prefixscore._inputs.stores.buckets import Url
 
-_URL = re.compile(r"([a-z][a-z0-9+]*)://(?:([^/]*@))?([^?]*)(?:\?(.*))?")
 _HIDDEN = re.compile(r"/(?=[._][^/=]*(?:/|$))")  # but _key=value is a partition
 
 COMPRESSIONS = {
@@ -41,6 +44,14 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         return replace(self, path=f"{self.path}/{name}")
 
+    def __getstate__(self) -> tuple[dict[str, Any], int | None]:
+        return vars(self), self.info().size if self.scheme == "hf" else None
+
+    def __setstate__(self, state: tuple[dict[str, Any], int | None]) -> None:
+        vars(self).update(state[0])
+        if state[1] is not None:
+            self.fs.handler.fs.learn(self.path, state[1])
+
     @property
     def is_local(self) -> bool:
         return not self.scheme
@@ -55,12 +66,24 @@ class Location:
         """One name for it, whatever links lead there."""
         return os.path.realpath(self.path) if self.is_local else f"{self.scheme}://{self.path}"
 
+    @contextmanager
+    def accessed(self, verb: str) -> Iterator[None]:
+        """If its store refuses what the block does, say so in the same words for every store."""
+        try:
+            yield
+        except OSError as error:
+            if advice := advice_if_denied(self.scheme, error):
+                raise DeniedError(f"cannot {verb} {self}: {advice}") from error
+            raise
+
     def info(self) -> pafs.FileInfo:
-        return self.fs.get_file_info(self.path)
+        with self.accessed("read"):
+            return self.fs.get_file_info(self.path)
 
     def children(self, *, recursive: bool = False) -> list[pafs.FileInfo]:
         selector = pafs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        return self.fs.get_file_info(selector)
+        with self.accessed("list"):
+            return self.fs.get_file_info(selector)
 
     def open(self) -> pa.NativeFile:
         """Its bytes, decompressed as its name says."""
@@ -85,40 +108,35 @@ class InputFile:
 
 
 def parse_location(text: str) -> Location:
-    url = _URL.fullmatch(text)
-    if not url or url[1] == "file":
-        path = unquote(url[3]) if url else os.path.expanduser(text)
+    url = Url.parse(text)
+    if not url or url.scheme == "file":
+        path = unquote(url.path) if url else os.path.expanduser(text)
         return Location(pafs.LocalFileSystem(), os.path.abspath(path))
-    if url[1] == "hf":
+    if url.scheme == "hf":
         return _on_the_hub(text.removeprefix("hf://").rstrip("/"))
-    scheme, user, path = url[1], url[2] or "", url[3].rstrip("/")
-    query = dict(parse_qsl(url[4] or ""))
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    if scheme == "s3" and endpoint:
-        query.setdefault("endpoint_override", endpoint)  # or Arrow would ask AWS for the region
     try:
-        fs, root = pafs.FileSystem.from_uri(
-            f"{scheme}://{user}{quote(path, ':/')}?{urlencode(query)}"
-        )
+        return Location(*url.open(), url.scheme)
     except (pa.ArrowException, OSError) as error:
-        raise UsageError(f"cannot open {scheme}://{path}: {first_line(error)}") from None
-    return Location(fs, root, scheme)
+        # Arrow quotes a URL that it cannot parse.
+        cause = re.sub(r"(?<=://)\S*@", "", first_line(error))
+        raise UsageError(f"cannot open {url}: {cause}") from None
+
+
+def as_shown(text: str) -> str:
+    """A path as it is, and a URL without its credentials."""
+    return str(Url.parse(text) or text)
 
 
 def _on_the_hub(path: str) -> Location:
     """Pinned to a commit, so that every worker reads the same files."""
-    from huggingface_hub import HfApi, HfFileSystem
+    from prefixscore._inputs.stores.hub import open_at_a_commit
 
-    hub = HfFileSystem(skip_instance_cache=True)
     try:
-        found: Any = hub.resolve_path(path)
-        revision = found.revision
-        commit = HfApi().repo_info(found.repo_id, repo_type=found.repo_type, revision=revision).sha
+        fs, root, written = open_at_a_commit(path)
     except Exception as error:  # the HTTP client's own errors have no common base
-        raise UsageError(f"cannot open hf://{path}: {first_line(error)}") from None
-    written = path.removesuffix(found.path_in_repo).rstrip("/")
-    root = f"{written.partition('@')[0]}@{commit}"
-    fs = pafs.PyFileSystem(pafs.FSSpecHandler(hub))
+        is_hidden = advice_if_denied("hf", error)
+        advice = "; if it is private, set HF_TOKEN" if is_hidden else ""
+        raise UsageError(f"cannot open hf://{path}: {first_line(error)}{advice}") from None
     return Location(fs, root + path.removeprefix(written), "hf", (root, written))
 
 

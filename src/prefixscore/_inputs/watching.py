@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from lzma import LZMAError
 from tarfile import TarError
 
@@ -16,8 +16,11 @@ _UNREADABLE = OSError, EOFError, ValueError, RecursionError, csv.Error, LZMAErro
 Stamp = tuple[int, ...]
 
 
-def reading(location: Location) -> AbstractContextManager[None]:
-    return reworded(f"cannot read {location}: ", *_UNREADABLE, pa.ArrowException)
+@contextmanager
+def reading(location: Location) -> Iterator[None]:
+    failure = f"cannot read {location}: "
+    with reworded(failure, *_UNREADABLE, pa.ArrowException), location.accessed("read"):
+        yield
 
 
 @contextmanager

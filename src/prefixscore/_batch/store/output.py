@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import fs as pafs
 
 from prefixscore._batch.store.manifest import Manifest
 from prefixscore._errors import RunError, UsageError, first_line, reworded
@@ -53,14 +54,13 @@ class OutputFolder:
             os.close(folder)
 
     def names(self) -> set[str]:
-        with reworded(f"cannot list {self.location}: ", OSError):
-            return {info.base_name for info in self.location.children()}
+        return {info.base_name for info in self._listing()}
 
     def read_manifest(self) -> Manifest | None:
-        if self.location.info().is_file or MANIFEST not in self.names():
-            return None
         file = self.location / MANIFEST
         with reworded(f"cannot read {file}: ", OSError):
+            if self.location.info().is_file or MANIFEST not in self.names():
+                return None
             return Manifest.from_json(self._read(MANIFEST), str(file))
 
     def settle_dtype(self, chosen: str | None = None) -> Manifest:
@@ -80,7 +80,7 @@ class OutputFolder:
         return None
 
     def size_of_parts(self) -> int:
-        parts = (info for info in self.location.children() if info.base_name.startswith("part-"))
+        parts = (info for info in self._listing() if info.base_name.startswith("part-"))
         return sum(info.size or 0 for info in parts)
 
     def read_part(self, manifest: Manifest, part: int) -> pa.Table | None:
@@ -131,8 +131,8 @@ class OutputFolder:
             if target.is_local:
                 self._write_and_rename(target.path, data)
             else:
-                with target.fs.open_output_stream(target.path) as stream:  # appears on close
-                    stream.write(data)
+                with target.accessed("write"), target.fs.open_output_stream(target.path) as stream:
+                    stream.write(data)  # it appears on close
         except OSError as error:
             raise RunError(
                 f"cannot write {target}: {error.strerror or first_line(error)}"
@@ -142,11 +142,13 @@ class OutputFolder:
         present = self.names()
         for name in names:
             if name in present:
+                file = self.location / name
                 try:
-                    self.location.fs.delete_file((self.location / name).path)
+                    with file.accessed("remove"):
+                        file.fs.delete_file(file.path)
                 except OSError as error:
                     cause = os.strerror(error.errno) if error.errno else first_line(error)
-                    raise UsageError(f"cannot remove {self.location / name}: {cause}") from None
+                    raise UsageError(f"cannot remove {file}: {cause}") from None
 
     def remove_job(self, manifest: Manifest) -> None:
         # The manifest goes last, so that whatever a crash leaves is still known to be ours.
@@ -165,8 +167,13 @@ class OutputFolder:
     def remove_temporaries(self) -> None:
         self.remove(list(filter(_TEMPORARY.fullmatch, self.names())))
 
+    def _listing(self) -> list[pafs.FileInfo]:
+        with reworded(f"cannot list {self.location}: ", OSError):
+            return self.location.children()
+
     def _read(self, name: str) -> bytes:
-        with self.location.fs.open_input_file((self.location / name).path) as file:
+        source = self.location / name
+        with source.accessed("read"), source.fs.open_input_file(source.path) as file:
             return file.read()
 
     def _refusal(self, name: str, fault: str) -> UsageError:

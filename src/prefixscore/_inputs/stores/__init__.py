@@ -1,0 +1,1 @@
+"""Filesystems that are reached over a network."""

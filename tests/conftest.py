@@ -68,6 +68,13 @@ def _each_tokenizer_tried_once():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_word_of_waiting():
+    """On a busy machine any job may be slow enough to say so, which would change its stderr."""
+    with mock.patch("prefixscore._batch.progress._SECONDS_OF_SILENCE", 3600):
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a random two-layer Llama with a context of 512 tokens."""

@@ -1,7 +1,6 @@
 """The batch job as a function. The command line is a thin layer over it."""
 
 import os
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -12,13 +11,14 @@ from typing import Any
 from prefixscore._batch.executor import Executor, InProcess, Workers
 from prefixscore._batch.job import run_job
 from prefixscore._batch.options import JobOptions
-from prefixscore._batch.progress import per_second, progress_display
+from prefixscore._batch.progress import ProgressDisplay, per_second, progress_display
 from prefixscore._batch.store.summary import Summary, aligned, summary_of
 from prefixscore._batch.store.totals import Totals
 from prefixscore._cluster.pool import rehearsed_gpus
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.examples import with_examples
 from prefixscore._inputs.formats.text import read_text
+from prefixscore._inputs.locations import as_shown
 from prefixscore._model import Model, ModelOptions
 from prefixscore._option_files import read_option_files
 from prefixscore._options import taken
@@ -74,17 +74,21 @@ def run(
 def run_with_options(
     source: str, output: str, options: ModelOptions, task: Task[Any], job: JobOptions
 ) -> Summary:
-    began, model, task = time.time(), Model(options), with_examples(task, job)
     if job.preview:
+        model, task = Model(options), with_examples(task, job)
         print(aligned(preview(source, model, task, job)))
         return summary_of(task, Totals())
+    began = time.time()
     try:
-        with progress_display() as progress, _workers(job, model) as workers:
-            totals = run_job(source, output, model, task, job, workers, progress)
+        with progress_display() as progress:
+            progress.step(f"Finding the model {options.model}")
+            model, task = Model(options), with_examples(task, job)
+            with _workers(job, model, progress) as workers:
+                totals = run_job(source, output, model, task, job, workers, progress)
     except RunError as error:
         raise RunError(f"{error}. {HOW_TO_RESUME}") from error
 
-    lines = [("Output", re.sub(r"(?<=://)[^/]*@", "", output))]  # no credentials
+    lines = [("Output", as_shown(output))]
     if progress.rate:
         whole = f"{time.time() - began:,.0f} s in all, with start-up"
         lines.insert(0, ("Speed", f"{per_second(progress.rate)}; {whole}"))
@@ -100,7 +104,7 @@ def run_with_options(
 
 
 @contextmanager
-def _workers(job: JobOptions, model: Model) -> Iterator[Workers]:
+def _workers(job: JobOptions, model: Model, progress: ProgressDisplay) -> Iterator[Workers]:
     rehearsed = rehearsed_gpus(model.options.device, job.gpus_per_actor, job.actors)
     if job.no_ray:
         yield Workers(lambda: InProcess(model, rehearses=rehearsed > 0))
@@ -113,6 +117,8 @@ def _workers(job: JobOptions, model: Model) -> Iterator[Workers]:
             private = stack.enter_context(connect(logical_gpus=rehearsed))
             from prefixscore._cluster.pipeline import RayExecutor
 
-            return RayExecutor(model, job, private=private)
+            executor = RayExecutor(model, job, private=private)
+            stack.enter_context(progress.asking(executor.shortage))
+            return executor
 
         yield Workers(start)

@@ -208,7 +208,9 @@ def test_ray_sorts_alike_though_a_worker_dies_and_the_driver_reads_no_rows(
     with pytest.raises(prefixscore.UsageError, match=r"a\.jsonl has changed"):
         prefixscore.run(shuffled, tmp_path / "out", **flags)
     (shuffled / "a.jsonl").write_text("no rows\n")
-    with pytest.raises(prefixscore.UsageError, match=r"^cannot read .*a\.jsonl: expected one JSON"):
+    with pytest.raises(
+        prefixscore.UsageError, match=r"^on the node \S+ cannot read .*a\.jsonl: exp"
+    ):
         prefixscore.run(shuffled, tmp_path / "out", **flags)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Callable
 from dataclasses import astuple, replace
 from datetime import datetime
 from typing import Any
@@ -12,6 +11,7 @@ from prefixscore._batch.executor import Executor, Workers
 from prefixscore._batch.grouping import Grouping, grouping_hint
 from prefixscore._batch.options import JobOptions
 from prefixscore._batch.parts import Workload
+from prefixscore._batch.progress import ProgressDisplay
 from prefixscore._batch.resume import (
     can_resume,
     check_free,
@@ -27,7 +27,7 @@ from prefixscore._batch.store.summary import store_summary
 from prefixscore._batch.store.totals import Totals
 from prefixscore._errors import RunError
 from prefixscore._inputs.fingerprints import IN_RANGES, fingerprints
-from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.locations import as_shown, parse_location
 from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model
 from prefixscore._model.options import default_dtype
@@ -44,23 +44,28 @@ def run_job(
     task: Task[Any],
     options: JobOptions,
     workers: Workers,
-    on_progress: Callable[[Totals, int], None],
+    progress: ProgressDisplay,
 ) -> Totals:
-    """Run or resume a job. `on_progress` gets the totals so far and the number of all rows."""
+    """Run or resume a job."""
+    progress.step(f"Opening {as_shown(destination)}")
     output = OutputFolder(parse_location(destination))
     earlier = None if options.overwrite else output.read_manifest()
     if earlier and SUCCESS not in output.names():
         check_same_rules(earlier, output)
     spelt = earlier.columns if earlier else ()
+    progress.step(f"Finding and checking the files of {as_shown(source)}")
     inputs = scan_inputs(
         parse_location(source), task, output.location, options=options, spelt=spelt, spread=workers
     )
     check_inputs_are_safe(output, inputs)
     task = fitted_to(task, inputs.schema.names)
+    progress.step(f"Checking the model {model.checkpoint.name}")
     task.check(model)
+    progress.step("Taking the checksums of the input and the model")
     whole = {f["path"] for f in (earlier.inputs if earlier else ()) if IN_RANGES not in f["sha256"]}
     manifest = _describe(inputs, fingerprints(inputs, workers, whole=whole), model, task, options)
 
+    progress.step(f"Looking for finished parts in {output.location}")
     with output.locked():
         stored, totals, pending = output.read_manifest(), Totals(), None
         if stored is None:
@@ -78,7 +83,9 @@ def run_job(
                 output.remove_temporaries()
             in_order = inputs
             if options.group_prefixes:
+                progress.step("Sorting the rows by prompt")
                 inputs = Grouping(inputs, task.prompt_columns(), output, manifest).rows(workers)
+            progress.step("Planning the parts, and measuring any sample baseline")
             executor, workload = workers.executor, Workload(inputs, model, task, workers)
             if pending is None:
                 rows = options.rows_per_part or workload.rows_per_part(
@@ -98,9 +105,10 @@ def run_job(
             output.write(MANIFEST, manifest.to_json())
             plan = Plan(inputs, output, manifest, pinned, task)
             plan = with_sample_baseline(plan, in_order, executor)
-            on_progress(totals, inputs.rows)
+            progress(totals, inputs.rows)
             parts = pending or list(range(manifest.parts))
-            manifest = _run_parts(plan, parts, executor, totals, on_progress)
+            manifest = _run_parts(plan, parts, executor, totals, progress)
+            progress.step("Summing up")
             if not options.group_prefixes:
                 totals.hint = grouping_hint(
                     output, manifest, task.prompt_columns(), totals, workers
@@ -140,7 +148,7 @@ def _run_parts(
     parts: list[int],
     executor: Executor,
     totals: Totals,
-    on_progress: Callable[[Totals, int], None],
+    progress: ProgressDisplay,
 ) -> Manifest:
     """Gives the manifest, which now has the dtype and the mode that ran."""
     manifest, pending = plan.manifest, set(parts)
@@ -159,7 +167,7 @@ def _run_parts(
                 manifest, mode=used.mode, mode_reason=used.reason, kernel=used.kernel
             )
             plan.output.write(MANIFEST, manifest.to_json())
-        on_progress(totals, manifest.rows)
+        progress(totals, manifest.rows)
     if pending:
         raise RunError(f"{plan.inputs.describe(manifest.rows_of(min(pending)))} were not written")
     return manifest

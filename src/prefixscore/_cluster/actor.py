@@ -13,9 +13,9 @@ import ray
 from prefixscore._batch.stages import PartReader, PartScorer, part_of
 from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
-from prefixscore._cluster.worker import naming_the_node, settle
+from prefixscore._cluster.worker import check_in_reach, naming_the_node, settle
 from prefixscore._errors import RunError, UsageError
-from prefixscore._model import ModelOptions
+from prefixscore._model import ModelOptions, quiet_libraries
 from prefixscore._table.task import Task
 
 TRIES_PER_PART = 3
@@ -46,6 +46,8 @@ class ScorerActor(PartScorer):
         self._failure: Exception | None = None
         try:
             output.settle_dtype()  # if this node cannot read OUTPUT, say so before the long load
+            quiet_libraries()
+            check_in_reach(model)
             job = settle(model), task, output, manifest
             super().__init__(*job, parts_at_once=at_once, settle_dtype=self._agree)
         except (UsageError, RunError) as error:

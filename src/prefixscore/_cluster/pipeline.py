@@ -1,10 +1,9 @@
 """The batch pipeline on Ray Data: part numbers -> readers -> `Scorer` actors."""
 
 import logging
-import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -24,21 +23,33 @@ from prefixscore._cluster.actor import (
     Referee,
     ScorerActor,
 )
+from prefixscore._cluster.crew import Crew
+from prefixscore._cluster.growth import growing, node_to_expect
 from prefixscore._cluster.pool import Pool, plan_pool
-from prefixscore._cluster.worker import apply
+from prefixscore._cluster.waiting import shortage
+from prefixscore._cluster.worker import Shared, apply, naming_the_node
 from prefixscore._errors import RunError, UsageError, first_line
 from prefixscore._inputs.locations import SHARE_ADVICE
 from prefixscore._inputs.spread import Item, Result
+from prefixscore._inputs.stores.access import DeniedError
 from prefixscore._model import Model
 
 # Ray spends a retry every 5 s while an actor is out of reach, so these last for an hour.
 _RETRIES = {"max_restarts": 32, "max_task_retries": 720}
 _MOST_TASKS, _TASKS_AT_ONCE = 4096, 512
+_PARTS_HELD = 2  # for each that an actor is scoring, so that the next is at hand
+_A_TASKS_NEEDS = {"CPU": 1.0}, "a task that reads the files"
+_ON_EACH_NODE = "Each node needs its own: the command's environment does not reach the workers"
 
 
 class RayExecutor:
     def __init__(self, model: Model, options: JobOptions, *, private: bool) -> None:
         self._model, self._options, self._private = model, options, private
+        self._needs = _A_TASKS_NEEDS
+
+    def shortage(self) -> str | None:
+        """The resources that the job is waiting for, if any. Another thread may ask."""
+        return shortage(*self._needs)
 
     @property
     def gpu_actors(self) -> int:
@@ -49,7 +60,7 @@ class RayExecutor:
         return self._pool.gpus > 0 and self._model.options.device != "cpu"
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        task, shared = ray.remote(scheduling_strategy="SPREAD")(apply), ray.put(work)
+        task, shared = ray.remote(scheduling_strategy="SPREAD")(apply), Shared(work)
         size, started = -(-len(items) // _MOST_TASKS), list[Any]()
         # Few wait at a time, since cancelling a task as it ends can crash Ray's driver.
         with self._explained():
@@ -60,13 +71,17 @@ class RayExecutor:
             return [result for some in ray.get(started) for result in some]
 
     def sort(self, sort: Sort) -> Iterator[pa.Table]:
+        shared = Shared(sort)
+
         def keyed(ticket: pa.Table) -> Iterator[pa.Table]:
-            for span in ticket.to_pylist():
-                yield from sort.keyed(range(span["start"], span["stop"]))
+            with naming_the_node():
+                for span in ticket.to_pylist():
+                    yield from shared.value.keyed(range(span["start"], span["stop"]))
 
         def stored(run: pa.Table) -> Iterator[pa.Table]:
             if len(run):
-                yield sort.store(run)
+                with naming_the_node():
+                    yield shared.value.store(run)
 
         spans = [{"start": span.start, "stop": span.stop} for span in sort.spans(_MOST_TASKS)]
         blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
@@ -81,51 +96,64 @@ class RayExecutor:
             raise UsageError(
                 f"{output} is in the job's working directory, which Ray deletes; {SHARE_ADVICE}"
             )
-        # Ray ignores a soft wish for an actor that takes no resources, and any other node may die.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        undying = {"max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
-        crew = _Crew()
-        referee = ray.remote(num_cpus=0, **undying, **crew.enrol())(Referee).remote(plan.output)
+        pool, left = self._pool, len(parts)
+
+        def missing() -> int:
+            """More actors than this would find every part already handed out."""
+            useful = -(-left // (_PARTS_HELD * _at_once(pool)))
+            return min(useful, pool.largest or useful) - len(scorers.members())
+
+        self._needs = pool.room, "an actor"
         try:
-            with _our_context(target_max_block_size=None), self._explained():  # no part is split
-                yield from _blocks(self._dataset(plan, parts, referee, crew))
+            with (
+                Crew() as helpers,
+                Crew() as scorers,
+                nullcontext() if self._private else growing(pool.room, missing),
+                _our_context(target_max_block_size=None),  # a part is never split
+                self._explained(),
+            ):
+                for receipt in _blocks(self._dataset(plan, parts, helpers, scorers)):
+                    left -= 1
+                    yield receipt
         except DeadlyPartError as error:
             raise RunError(
                 f"{plan.inputs.describe(plan.manifest.rows_of(error.args[0]))} killed their actor "
                 f"{TRIES_PER_PART} times. If memory ran out, lower --max-batch-tokens or --actors"
             ) from error
         finally:
-            crew.dismiss()
-
-    @cached_property
-    def _nodes(self) -> list[dict[str, Any]]:
-        return [node for node in ray.nodes() if node["Alive"]]
+            self._needs = _A_TASKS_NEEDS
 
     @cached_property
     def _pool(self) -> Pool:
-        model, resources = self._model, [node["Resources"] for node in self._nodes]
+        model, nodes = self._model, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not (self._private or any(node.get("CPU") for node in nodes)):
+            nodes += node_to_expect()
         weight_bytes = model.checkpoint.rough_weights * (
             4 if model.options.dtype in ("auto", "float32") else 2
         )
         return plan_pool(
-            resources, model.options.device, self._options, weight_bytes, can_grow=not self._private
+            nodes, model.options.device, self._options, weight_bytes, can_grow=not self._private
         )
 
-    def _dataset(self, plan: Plan, parts: list[int], referee: Any, crew: "_Crew") -> Any:
+    def _dataset(self, plan: Plan, parts: list[int], helpers: Crew, scorers: Crew) -> Any:
+        # Ray ignores a soft wish for an actor that takes no resources, and any other node may die.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        undying = {"max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
+        referee = ray.remote(num_cpus=0, **undying, **helpers.enrol())(Referee).remote(plan.output)
         pool, manifest = self._pool, plan.manifest
         largest = min(pool.largest or len(parts), len(parts))
         initial = min(pool.initial, largest)
-        model, at_once = pool.placed(plan.model), PARTS_IN_A_GPU_ACTOR if pool.gpus else 1
+        model, at_once = pool.placed(plan.model), _at_once(pool)
         # Each block is one row, which stands for one whole part. Readers take no CPU, or the pool
         # could hold them all and starve its own input.
-        whole: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
-        whole |= {"ray_remote_args_fn": crew.enrol, **_RETRIES}
+        whole: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", **_RETRIES}
         return (
             ray.data.from_items([{"part": part} for part in parts], override_num_blocks=len(parts))
             .map_batches(
                 ReaderActor,
                 fn_constructor_args=(plan.inputs, manifest),
                 compute=ray.data.ActorPoolStrategy(size=1 + initial // 8),
+                ray_remote_args_fn=helpers.enrol,
                 num_cpus=0,
                 **whole,
             )
@@ -136,10 +164,11 @@ class RayExecutor:
                 compute=ray.data.ActorPoolStrategy(
                     min_size=initial,
                     max_size=largest,
-                    max_tasks_in_flight_per_actor=2 * at_once,
+                    max_tasks_in_flight_per_actor=_PARTS_HELD * at_once,
                     max_concurrent_calls_per_actor=at_once,
                     enable_true_multi_threading=at_once > 1,
                 ),
+                ray_remote_args_fn=scorers.enrol,
                 num_cpus=pool.cpus,
                 num_gpus=pool.gpus,
                 **whole,
@@ -153,35 +182,24 @@ class RayExecutor:
             yield
         except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as wrapped:
             error: BaseException = wrapped
-            while type(error) not in (UsageError, RunError, DeadlyPartError):
+            while type(error) not in (UsageError, DeniedError, RunError, DeadlyPartError):
                 if not (inner := getattr(error, "cause", None) or error.__cause__):
                     cause = f"a worker failed: {type(error).__name__}: {first_line(error)}"
                     raise RunError(self._where(error) + cause) from wrapped
                 error = inner
             if isinstance(error, DeadlyPartError):
                 raise DeadlyPartError(*error.args) from wrapped
-            raise type(error)(f"{self._where(error)}{error}") from wrapped
+            where = self._where(error)
+            advice = f". {_ON_EACH_NODE}" if where and isinstance(error, DeniedError) else ""
+            raise type(error)(f"{where}{error}{advice}") from wrapped
 
     def _where(self, error: BaseException) -> str:
         node = None if self._private else getattr(error, "node", None)
         return f"on the node {node}: " if node else ""
 
 
-class _Crew:
-    """A run's actors. Left to Ray Data, each keeps its GPU while any traceback holds its handle."""
-
-    def __init__(self) -> None:
-        self._names: list[str] = []
-
-    def enrol(self) -> dict[str, str]:
-        """The options for one more actor."""
-        self._names.append(name := f"prefixscore-{uuid.uuid4().hex}")
-        return {"name": name}
-
-    def dismiss(self) -> None:
-        for name in self._names:
-            with suppress(ValueError):  # it has ended already
-                ray.kill(ray.get_actor(name))
+def _at_once(pool: Pool) -> int:
+    return PARTS_IN_A_GPU_ACTOR if pool.gpus else 1
 
 
 def _blocks(dataset: Any) -> Iterator[pa.Table]:

@@ -20,6 +20,11 @@ class Pool:
     cpus: float
     gpus: float
 
+    @property
+    def room(self) -> dict[str, float]:
+        """One actor's resources, as Ray names them."""
+        return {name: amount for name, amount in (("GPU", self.gpus), ("CPU", self.cpus)) if amount}
+
     def placed(self, model: ModelOptions) -> ModelOptions:
         """An actor with no GPU of its own keeps off its node's."""
         return replace(model, device="cpu") if model.device == "auto" and not self.gpus else model

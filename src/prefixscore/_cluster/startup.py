@@ -161,6 +161,8 @@ def slim_nodes(
 def _joined(address: str) -> Iterator[bool]:
     import ray
 
+    # Ray keeps trying an address that does not answer, and stderr is silenced meanwhile.
+    print(f"Joining the Ray cluster at {address}", file=sys.stderr, flush=True)
     try:
         failure = f"cannot join the Ray cluster at RAY_ADDRESS={address}: "
         with _undisturbed(), reworded(failure, Exception):

@@ -4,12 +4,34 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
 
 import ray
 
 from prefixscore._errors import UsageError
 from prefixscore._inputs.spread import Item, Result
-from prefixscore._model import ModelOptions, quiet_libraries
+from prefixscore._inputs.stores.access import DeniedError
+from prefixscore._model import Model, ModelOptions, quiet_libraries
+from prefixscore._model.source import UnreachableError
+
+_Value = TypeVar("_Value")
+
+
+class Shared(Generic[_Value]):
+    """What many tasks need, such as the list of all the files. A process unpickles it only once."""
+
+    def __init__(self, value: _Value) -> None:
+        self._reference = ray.put(value)
+
+    @property
+    def value(self) -> _Value:
+        return _fetched(self._reference)
+
+
+@lru_cache(1)
+def _fetched(reference: Any) -> Any:
+    return ray.get(reference)
 
 
 @contextmanager
@@ -23,19 +45,31 @@ def naming_the_node() -> Iterator[None]:
 
 
 @naming_the_node()
-def apply(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def apply(work: Shared[Callable[[Item], Result]], items: Sequence[Item]) -> list[Result]:
     quiet_libraries()
-    return list(map(work, items))
+    return list(map(work.value, items))
+
+
+def check_in_reach(model: ModelOptions) -> None:
+    """For a model that the command has found, so that any failure is this node's."""
+    try:
+        Model(model)
+    except UnreachableError:
+        raise
+    except UsageError as error:
+        for name in (model.model, model.adapter or ""):
+            if os.path.isabs(name) and not os.path.exists(name):
+                raise UsageError(
+                    f"a worker cannot see the model {name}; use a name on the Hub, or a folder "
+                    "that is at the same path on every node"
+                ) from error
+        raise DeniedError(
+            f"{error}. A token for the Hub comes from HF_TOKEN, or the file in HF_TOKEN_PATH"
+        ) from error
 
 
 def settle(model: ModelOptions) -> ModelOptions:
     """Keep to the CPUs and the share of a GPU that Ray gave us. Gives the options to load with."""
-    for folder in (model.model, model.adapter):
-        if folder and os.path.isabs(folder) and not os.path.exists(folder):
-            raise UsageError(
-                f"a worker cannot see the model {folder}; use a name on the Hub, or a folder that "
-                "is at the same path on every node"
-            )
     quiet_libraries()
     import torch
 

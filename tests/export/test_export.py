@@ -81,6 +81,7 @@ def lines(tmp_path):
 
 
 def test_parquet_has_the_good_rows_in_input_order(job, good, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefixscore._export.rows._MOST_ROWS_AT_ONCE", 2)
     monkeypatch.setattr(writers, "_BYTES_IN_A_ROW_GROUP", 1)
     done = prefixscore.export(job, tmp_path / "all.parquet")
     assert (done.rows, done.total, done.failed) == (14, 16, 2)
@@ -124,8 +125,8 @@ def test_sql_chooses_the_rows_and_columns(job, good, lines):
     assert ids(where="\"=odd name\" ->> '$.a[0]' = '2.5'") == [2]
     assert ids(where="false") == []
     assert lines(job, columns="=odd name, Note", limit=1) == [{"=odd name": 1, "Note": True}]
-    found = lines(job, columns="id + 1 AS next, unnest(candidates) AS label", limit=2)
-    assert found == [{"next": 1, "label": " late"}, {"next": 1, "label": " a day"}]
+    found = lines(job, columns="id + 1 AS next, unnest(candidates) AS label", limit=1)
+    assert found == [{"next": 1, "label": label} for label in ROWS[0]["candidates"]]
 
 
 @pytest.mark.parametrize(
@@ -212,6 +213,20 @@ def test_the_confidence_of_several_answers_is_the_lowest(run, lines):
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_job_of_any_release_exports(version, lines):
     assert [row["source_row"] for row in lines(CASES / f"output_v{version}")] == list(range(6))
+
+
+def test_a_sampled_job_streams_or_is_sorted(run, lines, tmp_path):
+    job = run([row | {"prompt": "It is"} for row in ROWS], sample=7, rows_per_part=2)
+    ids = [row["id"] for row in read_output(job)]
+    assert lines(job, columns="id", where=f"id != {ids[2]}", limit=3) == [
+        {"id": ids[n]} for n in (0, 1, 3)
+    ]
+    assert [row["id"] for row in lines(job, order_by="id DESC")] == ids[::-1]
+    with pytest.raises(UsageError, match=r"--columns 'note::INT': Could not convert"):
+        lines(job, columns="note::INT")
+    (copy := shutil.copytree(job, tmp_path / "copy")).joinpath("part-00003.parquet").unlink()
+    with pytest.raises(UsageError, match=rf"^{copy}/part-00003.parquet is missing"):
+        lines(copy)
 
 
 def test_a_trec_run_has_the_jobs_figures(cli, tiny_model, tmp_path):

@@ -1,13 +1,12 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import pyarrow as pa
 
 from prefixscore._batch.store.summary import aligned, read_summary
 from prefixscore._errors import RunError, UsageError
-from prefixscore._export.query import ExportOptions, cause_of, quoted, selected
+from prefixscore._export.query import ExportOptions, explained, quoted, selected
 from prefixscore._export.rows import JobRows
 from prefixscore._export.target import check_target, replacing
 from prefixscore._export.writers import WRITERS, Written
@@ -17,7 +16,7 @@ from prefixscore._report.finished import FinishedJob
 
 _log = logging.getLogger(__name__)
 _MEMORY = "48MB", "192MB", "768MB", "3GB", "12GB"
-"""What DuckDB may use. It gets the next only if its rows are too wide, or its SQL cannot spill."""
+"""What DuckDB may use. It gets the next only if the SQL cannot do with that, by spilling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,31 +70,15 @@ def export(
 
 
 def _write(rows: JobRows, options: ExportOptions, target: Location, suffix: str) -> Written:
-    import duckdb
-
     for memory in _MEMORY:
-        try:
-            with selected(rows, options, memory) as selection, replacing(target) as file:
-                try:
-                    return WRITERS[suffix](selection, file)
-                except (duckdb.Error, pa.ArrowException, OSError) as error:
-                    raise rows.failure or _explained(error, options) from None
-        except MemoryError:
-            continue
+        with (
+            suppress(MemoryError),
+            selected(rows, options, memory) as selection,
+            replacing(target) as file,
+            explained(rows, options),
+        ):
+            return WRITERS[suffix](selection, file)
     raise RunError(f"cannot export: it needs more than {_MEMORY[-1]} of memory")
-
-
-def _explained(error: Exception, options: ExportOptions) -> Exception:
-    """Once rows flow, DuckDB's errors come through Arrow, which keeps only their text."""
-    text = str(error)
-    if isinstance(error, MemoryError) or text.startswith("Out of Memory"):
-        return MemoryError()
-    if getattr(error, "errno", None):
-        return error
-    if text.startswith("IO Error"):
-        return RunError(f"cannot sort: {cause_of(error)}; set TMPDIR to a folder with more room")
-    given = " or ".join(f"{name} {own!r}" for name, own in options.expressions.items())
-    return UsageError(f"{given or 'cannot export'}: {cause_of(error)}")
 
 
 def _failed_rows(job: FinishedJob) -> int:

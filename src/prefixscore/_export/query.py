@@ -1,4 +1,4 @@
-"""Choosing rows and columns. DuckDB does it, and sorts on disk what does not fit its memory."""
+"""Choosing rows, their order and their columns, with DuckDB's SQL."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixscore._errors import UsageError
+from prefixscore._errors import RunError, UsageError
+from prefixscore._export.ordering import reordered
 from prefixscore._export.rows import POSITION, JobRows
 from prefixscore._options import Options, flag, option
 from prefixscore._report.observations import CONFIDENCE
@@ -28,7 +29,7 @@ class ExportOptions(Options):
     columns: str | None = option(
         None, help="Columns or SQL expressions, with commas between. Default: all."
     )
-    limit: int | None = option(None, minimum=1, help="Write only the first N rows.")
+    limit: int | None = option(None, minimum=1, help="Take only the first N of those rows.")
     keep_failed: bool = option(False, help="Also write the rows that failed.")
 
     @property
@@ -67,14 +68,12 @@ def selected(rows: JobRows, options: ExportOptions, memory: str) -> Iterator[Sel
         database.execute("SET temp_directory = ?", [str(spill)])
         database.execute("SET enable_external_access = false")  # no file is read, nothing fetched
         database.execute("SET enable_progress_bar = false")
-        relation = database.from_arrow(rows)
         # DuckDB renames a column that differs from another only in case.
-        own_names = dict(zip(relation.columns, rows.schema.names, strict=True))
-        typed = (
+        own_names = dict(zip(database.from_arrow(rows).columns, rows.schema.names, strict=True))
+        typed = ", ".join(
             f"{name}::JSON AS {name}" if field.metadata == JSON_TEXT else name
             for name, field in zip(map(quoted, own_names), rows.schema, strict=True)
         )
-        relation.project(", ".join(typed)).create_view("job")
 
         def step(name: str, apply: Callable[[str], Any], text: str) -> Any:
             try:
@@ -83,31 +82,59 @@ def selected(rows: JobRows, options: ExportOptions, memory: str) -> Iterator[Sel
                 listed = ", ".join(rows.schema.names[:-1])
                 hint = f". The columns are {listed}" * ("column" in str(error).lower())
                 given = options.expressions.get(name)
-                raise UsageError(f"{name} {given!r}: {cause_of(error)}{hint}") from None
+                raise UsageError(f"{name} {given!r}: {_cause(error)}{hint}") from None
 
-        relation = database.view("job")
+        def projected(relation: Any) -> Any:
+            relation = relation.project(f"* EXCLUDE ({POSITION})").set_alias("job")
+            if options.columns is None:
+                return relation
+            return step("--columns", relation.project, _with_quotes(options.columns, own_names))
+
+        database.from_arrow(rows).project(typed).create_view("job")
+        chosen = database.view("job")
         if options.where is not None:
-            relation = step("--where", relation.filter, options.where)
-        if options.order_by is not None:  # on a line of its own, as it may end in a comment
-            relation = step("--order-by", relation.order, f"{options.order_by}\n, {POSITION}")
-        elif rows.job.manifest.settings.get("group_prefixes"):
-            relation = relation.order(POSITION)
-        relation = relation.project(f"* EXCLUDE ({POSITION})").set_alias("job")
-        if options.columns is not None:
-            listed = _with_quotes(options.columns, own_names)
-            relation = step("--columns", relation.project, listed)
-        names = [own_names.get(name, name) for name in relation.columns]
+            chosen = step("--where", chosen.filter, options.where)
+        is_sorted = options.order_by is not None or rows.job.manifest.settings.get("group_prefixes")
+        if is_sorted:
+            keys = "" if options.order_by is None else f"{options.order_by}\n, "  # past a comment
+            chosen = step("--order-by", chosen.order, keys + POSITION)
+        chosen = chosen.limit(options.limit) if options.limit else chosen
+        names = [own_names.get(name, name) for name in projected(chosen).columns]
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"--columns gives {twice[0]!r} twice; rename one with AS")
-        relation = relation.limit(options.limit) if options.limit else relation
-        yield Selection(relation, names, rows.rows_at_once)
+        if is_sorted:
+            with explained(rows, options):
+                positions = chosen.project(POSITION).to_arrow_table()[0].to_numpy()
+            in_order = reordered(rows, positions, spill.with_name("rows"))
+            chosen = database.from_arrow(in_order).project(typed)
+        yield Selection(projected(chosen), names, rows.rows_at_once)
+
+
+@contextmanager
+def explained(rows: JobRows, options: ExportOptions) -> Iterator[None]:
+    """Once rows flow, DuckDB's errors may come through Arrow, which keeps only their text."""
+    import duckdb
+
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        if rows.failure:
+            raise rows.failure from None
+        if isinstance(error, MemoryError) or str(error).startswith("Out of Memory"):
+            raise MemoryError from None
+        if getattr(error, "errno", None):
+            raise
+        if str(error).startswith("IO Error"):
+            raise RunError(f"cannot write a temporary file: {_cause(error)}") from None
+        given = " or ".join(f"{name} {own!r}" for name, own in options.expressions.items())
+        raise UsageError(f"{given or 'cannot export'}: {_cause(error)}") from None
 
 
 def quoted(name: str, mark: str = '"') -> str:
     return mark + name.replace(mark, 2 * mark) + mark
 
 
-def cause_of(error: BaseException) -> str:
+def _cause(error: BaseException) -> str:
     gist = str(error).strip().partition("\n")[0]
     return re.sub(r"^([A-Z][\w ]* Error: )+| in FROM clause!$", "", gist)[:300]
 

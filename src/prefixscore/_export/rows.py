@@ -31,10 +31,10 @@ class JobRows:
         self.rows_at_once = min(_BYTES_AT_ONCE * len(first) // first.nbytes + 1, _MOST_ROWS_AT_ONCE)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        reader = pa.RecordBatchReader.from_batches(self.schema, self._batches())
+        reader = pa.RecordBatchReader.from_batches(self.schema, self.batches())
         return reader.__arrow_c_stream__(requested_schema)
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
+    def batches(self) -> Iterator[pa.RecordBatch]:
         try:
             for table in self.job.batches():
                 table = self._extended(table if self._keep_failed else self.job.good_rows(table))

@@ -17,7 +17,7 @@ from prefixscore._table.rows import READ_ERROR
 from prefixscore.tasks import PerplexityTask, ScoreTask
 from tests.tasks.support import read_output
 
-STORY = '"It is late," she said; he, too, left.\n\n  The café\u2028was shut.\t|\nThe end.\n'
+STORY = '"It is late," she said; he, too, left.\n\n  The café\u2028was shut.\t| \nThe end.\n'
 LINES = ['"It is late," she said; he, too, left.', "  The café\u2028was shut.\t|", "The end."]
 
 
@@ -37,9 +37,10 @@ def read(path, column="text", task=None, **options):
     ],
     ids=["plain", "windows", "utf-16", "compressed"],
 )
-def test_a_text_file_is_one_document_or_one_a_line(name, data, tmp_path):
+def test_a_text_file_is_one_document_or_one_a_line(name, data, tmp_path, caplog):
     (file := tmp_path / name).write_bytes(data)
     assert read(file) == read(file, format="text") == [STORY]
+    assert "White space at the end of" in caplog.text
     assert read(file, format="lines") == LINES
     assert read(file, format="lines", limit=2) == LINES[:2]
 

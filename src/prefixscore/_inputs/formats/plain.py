@@ -1,5 +1,6 @@
 """Plain text, as one column: a row for the whole file, or one for each line."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -14,6 +15,8 @@ from prefixscore._inputs.formats.text import batched, encoding_of, is_damaged, o
 from prefixscore._inputs.locations import Location
 
 TEXT = "text"
+_UNSEEN = re.compile(r"[ \t]\n|\s\Z")
+_UNSEEN_NOTE = "White space at the end of {}, or of its lines, is scored; --format lines drops it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +32,7 @@ class PlainShard(Shard):
         with open_text(location, self.encoding, newline=None) as file:
             if self.by_line:
                 lines = ((n, line) for n, line in enumerate(file, 1) if not line.isspace())
-                yield from ((number, line.removesuffix("\n")) for number, line in lines)
+                yield from ((number, line.rstrip(" \t\n")) for number, line in lines)
                 return
             text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
         if len(text) > MAX_DOCUMENT_CHARACTERS:
@@ -47,12 +50,14 @@ def scan_plain(location: Location, wanted: Wanted) -> Shard:
         notes=tuple(filter(None, [guessed])),
         by_line=wanted.format == "lines",
     )
-    rows = size = 0
+    rows, size, notes = 0, 0, shard.notes
     for _, text in islice(shard.texts(location), wanted.limit):
         if not rows and "\0" in text:
             raise ValueError("it is not plain text, since it has NUL bytes")
+        if not shard.by_line and _UNSEEN.search(text):
+            notes += (_UNSEEN_NOTE,)
         rows, size = rows + 1, size + len(text)
-    return replace(shard, rows=rows, decoded_bytes=size)
+    return replace(shard, rows=rows, decoded_bytes=size, notes=notes)
 
 
 def scan_table_or_document(location: Location, wanted: Wanted) -> Shard:

@@ -1,7 +1,6 @@
 """Runs and judgements, read as trec_eval reads them. A line that it would misread is refused."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +15,6 @@ from prefixscore._inputs.watching import reading
 from prefixscore._labels.trec import trec_order
 
 _HEADER = ["query-id", "corpus-id", "score"]
-_GRADE = re.compile(r"([-+]?\d{1,9})(\.0*)?")
 
 Qrels = dict[str, dict[str, int]]
 """For each query, the grade of each judged document."""
@@ -78,10 +76,11 @@ def _judgements(file: Location, wanted: Wanted) -> Iterator[tuple[int, str, str,
         lines = ((line, cells) for line, cells, _ in table.records(file))
     for line, cells in lines:
         taken = [cells[place].strip() for place in places.get(len(cells), ())]
-        if not (taken and all(taken) and (grade := _GRADE.fullmatch(taken[2]))):
+        grade = _number(taken[2]) if taken and all(taken) else math.nan
+        if not (grade.is_integer() and abs(grade) < 2**31):
             raise _malformed(file, line, cells, f"{form}, with a whole number as its grade")
         places = {len(cells): places[len(cells)]}  # or a line that lost a field would pass
-        yield line, taken[0], taken[1], int(grade[1])
+        yield line, taken[0], taken[1], int(grade)
 
 
 def _lines(file: Location, wanted: Wanted) -> Iterator[tuple[int, list[str]]]:

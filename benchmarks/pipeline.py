@@ -4,6 +4,8 @@ python -m benchmarks.pipeline grouping    tokens computed on shuffled rows, with
 python -m benchmarks.pipeline driver      the bytes that the driver reads of a 2 GB Parquet file
 python -m benchmarks.pipeline busy        a Ray job's rate beside a busy process on every core
 python -m benchmarks.pipeline report      a report's peak memory on 100,000 and 1,000,000 rows
+python -m benchmarks.pipeline export      the same for export, to three kinds of file
+python -m benchmarks.pipeline corpus      the same for rerank --run, as its BEIR corpus grows
 """
 
 import argparse
@@ -13,6 +15,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +34,9 @@ from prefixscore._batch.store.totals import Totals
 from prefixscore._cluster.startup import connected
 from prefixscore._inputs import locations
 from prefixscore._model import quiet_libraries
-from prefixscore.tasks import ScoreTask
+from prefixscore.tasks import PerplexityTask, ScoreTask, Task
+
+SIZES = 100_000, 1_000_000
 
 
 def words(draw: random.Random, count: int) -> str:
@@ -97,31 +102,73 @@ def busy(folder: Path, model: str) -> None:
 
 
 def report(folder: Path, model: str) -> None:
-    """One real part is repeated, to spare scoring a million rows."""
-    pq.write_table(short_rows(4000), source := folder / "rows.parquet")
-    output, peaks = OutputFolder(locations.parse_location(str(folder / "out"))), []
-    prefixscore.run(
-        source, folder / "out", model=model, no_ray=True, rows_per_part=4000, gold_column="gold"
+    jobs = repeated_job(folder, model, short_rows(4000), ScoreTask(gold_column="gold"))
+    growth(jobs, ["report", folder / "out", "--by=gold"])
+
+
+def export(folder: Path, model: str) -> None:
+    draw, command = random.Random(0), ["export", folder / "out"]
+    table = pa.table({"text": [words(draw, 60) for _ in range(4000)]})
+    growth(
+        repeated_job(folder, model, table, PerplexityTask()),
+        [*command, folder / "kept.csv", "--where=num_tokens > 1"],
+        [*command, folder / "all.parquet"],
+        [*command, folder / "sorted.jsonl", "--order-by=perplexity"],
     )
+
+
+def corpus(folder: Path, model: str) -> None:
+    """The same run, of 20 queries with 100 documents each, over a corpus that grows."""
+    draw, queries = random.Random(0), range(20)
+    texts = [words(draw, 60) for _ in range(1000)]
+    hits = (f"q{q} Q0 {d} 1 {d} a\n" for q in queries for d in draw.sample(range(SIZES[0]), 100))
+    (run := folder / "run.trec").write_text("".join(hits))
+    (folder / "queries.jsonl").write_text(
+        "".join(f'{{"_id": "q{q}", "text": "a"}}\n' for q in queries)
+    )
+
+    def corpora() -> Iterator[int]:
+        for size in SIZES:
+            with (folder / "corpus.jsonl").open("w") as file:
+                for name in range(size):  # counting down, so that the run's documents come last
+                    file.write(f'{{"_id": "{size - 1 - name}", "text": "{texts[name % 1000]}"}}\n')
+            yield size
+
+    flags = "--run", run, "--model", model, "--template={query}{document}", "--no-ray"
+    growth(corpora(), ["rerank", folder, folder / "out", *flags, "--strict", "--overwrite"])
+
+
+def repeated_job(folder: Path, model: str, table: pa.Table, task: Task) -> Iterator[int]:
+    """Leaves a job of each size in turn. One real part is repeated, to spare scoring them all."""
+    pq.write_table(table, source := folder / "rows.parquet")
+    output = OutputFolder(locations.parse_location(str(folder / "out")))
+    flags = {"no_ray": True, "rows_per_part": len(table)}
+    prefixscore.run(source, folder / "out", model=model, task=task, **flags)
     first = output.read_manifest()
     part = output.read_part(first, 0)
-    for rows in (100_000, 1_000_000):
+    for rows in SIZES:
         manifest = replace(first, inputs=[first.inputs[0] | {"rows": rows}])
         output.write(MANIFEST, manifest.to_json())
         for number in range(manifest.parts):
             column = part.schema.get_field_index("source_row")
             numbered = part.set_column(column, "source_row", [np.array(manifest.rows_of(number))])
             output.write_part(manifest, number, numbered)
-        store_summary(output, manifest, ScoreTask(gold_column="gold"), Totals())
-        command = [sys.executable, "-m", "prefixscore", "report", folder / "out", "--by=gold"]
-        # A child of this process would start with this one's peak.
-        timed = subprocess.run(
-            [sys.executable, "-c", PEAK, *command], capture_output=True, text=True, check=True
-        )
-        peak, seconds = map(float, timed.stdout.split())
-        peaks.append(peak)
-        print(f"{rows:,} rows: {peak / 1024:.0f} MiB, {seconds:.0f} s")
-    print(f"Peak memory grew {peaks[1] / peaks[0]:.2f} times.")
+        store_summary(output, manifest, task, Totals())
+        yield rows
+
+
+def growth(sizes: Iterator[int], *commands: list) -> None:
+    """Each step of `sizes` makes what the commands read."""
+    peaks = []
+    for size in sizes:
+        for command in commands:
+            # A child of this process would start with this one's peak.
+            measured = [sys.executable, "-c", PEAK, sys.executable, "-m", "prefixscore", *command]
+            peak, seconds = map(float, subprocess.check_output(measured, text=True).split())
+            peaks.append(peak)
+            print(f"{size:,}: {peak / 1024:.0f} MiB, {seconds:.0f} s, {Path(command[2]).name}")
+    ratios = np.divide(peaks[len(commands) :], peaks[: len(commands)])
+    print(f"Peak memory grew {', '.join(f'{ratio:.2f}' for ratio in ratios)} times.")
 
 
 PEAK = """
@@ -133,7 +180,9 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, time.time() - bega
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (grouping, driver, busy, report)}
+    measures = {
+        measure.__name__: measure for measure in (grouping, driver, busy, report, export, corpus)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

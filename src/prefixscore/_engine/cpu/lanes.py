@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from prefixscore._errors import first_line
 
 _log = logging.getLogger(__name__)
 _MOST_LANES = 8  # they take turns in Python, which is about 2% of a pass on a 135M model
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -90,6 +93,13 @@ class Lanes:
             for step, _ in started:
                 step.forest_pass.close()
             wait([future for _, future in started])
+
+    def map(
+        self, work: Callable[[Backbone, _Item], _Result], items: Iterable[_Item]
+    ) -> list[_Result]:
+        """For items that do not wait for each other. `work` is given its lane's own modules."""
+        run = torch.inference_mode()(lambda item: work(self._own.backbone, item))
+        return list(self._pool.map(run, items))
 
     @torch.inference_mode()
     def _run(self, step: Step) -> None:

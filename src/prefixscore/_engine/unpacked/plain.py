@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from prefixscore._engine.kernels.head import read_targets
 from prefixscore._engine.trie.fans import Fan, Stats, Taps
 from prefixscore._engine.trie.ragged import NO_INDICES, Indices, Tokens, spans
 from prefixscore._engine.unpacked.plan import Costs, batch_rows, padded
+
+_Item = TypeVar("_Item")
 
 
 class _Path(NamedTuple):
@@ -83,18 +85,8 @@ class PaddedBatches(OneByOne):
     """A longer path runs alone, because the model's results depend on the batch's length."""
 
     def _values(self, paths: list[_Path], top: int | None) -> list[Tensor]:
-        lengths = np.array([len(path.fed) for path in paths])
-        waiting, values = np.argsort(-lengths, kind="stable"), dict[int, Tensor]()
-        while len(waiting):
-            length = int(lengths[waiting[0]])
-            most = self.budget.tokens // (length + self.costs.row) if length <= self.longest else 1
-            batch = waiting[: batch_rows(lengths[waiting[: most + 1]], most, self.costs)]
-            work = partial(self._batch, [paths[index] for index in batch], top)
-            if found := self.budget.attempt(work, len(batch) * length, fewest=length):
-                self.budget.passed()
-                values.update(zip(batch, found, strict=True))
-                waiting = waiting[len(batch) :]
-        return [values[index] for index in range(len(paths))]
+        lengths, run = [len(path.fed) for path in paths], partial(self._batch, top=top)
+        return in_padded_batches(paths, lengths, run, self.budget, self.costs, self.longest)
 
     def _batch(self, paths: list[_Path], top: int | None) -> Sequence[Tensor]:
         hidden = self._forward(self.backbone.body, paths).last_hidden_state
@@ -105,3 +97,26 @@ class PaddedBatches(OneByOne):
             targets = np.concatenate([path.targets for path in paths])
             values = self.backbone.read(values, np.arange(len(values)), targets, top)
         return values.split(counts)
+
+
+def in_padded_batches(
+    items: Sequence[_Item],
+    sizes: Sequence[int],
+    run: Callable[[list[_Item]], Sequence[Tensor]],
+    budget: Budget,
+    costs: Costs,
+    longest: float = np.inf,
+) -> list[Tensor]:
+    """Each item's result, from batches of like length. One over `longest` runs alone."""
+    lengths = np.array(sizes)
+    waiting, values = np.argsort(-lengths, kind="stable"), dict[int, Tensor]()
+    while len(waiting):
+        length = int(lengths[waiting[0]])
+        most = budget.tokens // (length + costs.row) if length <= longest else 1
+        batch = waiting[: batch_rows(lengths[waiting[: most + 1]], most, costs)]
+        work = partial(run, [items[index] for index in batch])
+        if found := budget.attempt(work, len(batch) * length, fewest=length):
+            budget.passed()
+            values.update(zip(batch, found, strict=True))
+            waiting = waiting[len(batch) :]
+    return [values[index] for index in range(len(items))]

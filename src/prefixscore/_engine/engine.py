@@ -2,19 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefixscore._engine.choose.ladder import Ladder, Rung
+from prefixscore._engine.choose.sight import Trial, reason_not_to_share
 from prefixscore._engine.device.transfers import download, upload, without_cudnn_attention
 from prefixscore._engine.device.widening import InFloat32
 from prefixscore._engine.hf.backbone import Backbone
+from prefixscore._engine.hf.vision import Vision
+from prefixscore._engine.kernels.interface import CannotShareError
 from prefixscore._engine.packed.mode import PackedMode
 from prefixscore._engine.run import SharedMode
 from prefixscore._engine.search import search
@@ -30,8 +33,9 @@ from prefixscore._engine.trie.fans import (
 )
 from prefixscore._engine.trie.forest import scoring_forest
 from prefixscore._engine.trie.reads import Reads
-from prefixscore._engine.unpacked.plain import PaddedBatches
-from prefixscore._errors import first_line
+from prefixscore._engine.unpacked.pictured import OwnForward
+from prefixscore._engine.unpacked.plain import OneByOne, PaddedBatches
+from prefixscore._errors import UsageError, first_line
 
 _log = logging.getLogger(__name__)
 _SEARCHES_AT_ONCE = 2  # each holds keys and values while it waits for the device
@@ -42,6 +46,9 @@ class Engine:
 
     Threads take turns to queue their passes. They build forests and wait for results side by side.
     """
+
+    load_vision: Callable[[], tuple[Any, Trial]]
+    """Gives the vision-language model around the backbone. Its owner sets it."""
 
     def __init__(
         self,
@@ -56,6 +63,8 @@ class Engine:
     ) -> None:
         self.backbone, self.stats = backbone, stats
         self._lock, self._counting = threading.Lock(), threading.Lock()
+        self._vision: Vision | None = None
+        self._why_blind: str | None = None
         self._searches = threading.Semaphore(_SEARCHES_AT_ONCE)
         with self._turn():
             self._ladder = ladder = Ladder(backbone, stats, budget, cache_bytes, may_copy=may_copy)
@@ -86,9 +95,10 @@ class Engine:
     def gives_log_probs(self) -> bool:
         return self.backbone.head is not None
 
-    @cached_property
+    @property
     def parameters(self) -> int:
-        return sum(weight.numel() for weight in self.backbone.model.parameters())
+        model = self._vision.model if self._vision else self.backbone.model
+        return sum(weight.numel() for weight in model.parameters())
 
     @property
     def hidden_size(self) -> int:
@@ -101,6 +111,23 @@ class Engine:
             return self.shared.budget.ceiling
         plain = self._rung.plain
         return plain.budget.ceiling if isinstance(plain, PaddedBatches) else 0
+
+    def see(self) -> Vision:
+        """Load the vision tower, and find out how paths with images run. Any such path does so."""
+        with self._turn():
+            if self._why_blind:
+                raise UsageError(self._why_blind)
+            if not self._vision:
+                try:
+                    model, trial = self.load_vision()
+                    vision = Vision(model, self.backbone, self.stats)
+                    fault = reason_not_to_share(vision, self.shared, trial)
+                except UsageError as error:  # so that a server does not load it for each request
+                    self._why_blind = str(error)
+                    raise
+                self._share_images(vision, fault)
+                self._vision = vision
+            return self._vision
 
     def score(self, entries: Sequence[Fan | Contest], top: int = 0) -> BranchScores:
         """The scores of every branch's tokens. A value that is not finite is the model's own.
@@ -139,6 +166,8 @@ class Engine:
         return found().double().numpy()
 
     def _fill_until_finite(self, reads: Reads, entries: Sequence[Fan | Contest]) -> None:
+        if not self._vision and any(fan.pictures for fan in reads.fans):
+            self.see()
         self._compile_if_due()
         rung, path_tokens = self._rung, sum(fan.path_tokens for fan in reads.fans)
         with self._counting:
@@ -162,21 +191,38 @@ class Engine:
     def _fill(self, reads: Reads, rung: Rung, entries: dict[int, Fan | Contest]) -> None:
         """Compute these entries, which are numbered as the fans of `reads` are."""
         short, long = dict[int, Fan | Contest](), dict[int, Fan | Contest]()
+        shares_images, pictured = bool(getattr(rung.shared, "vision", None)), []
         for number, entry in entries.items():
             fan = reads.fans[number]
             fits = fan.longest - (not fan.last_is_fed) <= self._ladder.longest_packed
-            (short if fits else long)[number] = entry
+            if fan.pictures and not (fits and shares_images):
+                pictured.append(number)
+            else:
+                (short if fits else long)[number] = entry
         unshared = []
         for mode, some in ((rung.shared, short), (rung.beyond, long)):
             if mode:
-                self._fill_shared(reads, mode, some, wide=rung.wide)
+                try:
+                    self._fill_shared(reads, mode, some, wide=rung.wide)
+                except CannotShareError:  # an image may be larger than a window, unlike the probe's
+                    if not (own := [number for number in some if reads.fans[number].pictures]):
+                        raise
+                    pictured += own
+                    texts = {n: entry for n, entry in some.items() if not reads.fans[n].pictures}
+                    self._fill_shared(reads, mode, texts, wide=rung.wide)
             else:
                 unshared += list(some)
         if unshared:
-            with self._turn(wide=rung.wide):
-                fans = [reads.fans[number] for number in unshared]
-                queued = rung.plain.read(fans, reads.top, reads.taps)
-            reads.fill(unshared, queued().numpy())
+            self._fill_unshared(reads, rung.plain, unshared, wide=rung.wide)
+        if pictured:
+            self._fill_unshared(reads, OwnForward(self.see()), pictured, wide=rung.wide)
+
+    def _fill_unshared(
+        self, reads: Reads, mode: OneByOne | OwnForward, numbers: list[int], *, wide: bool
+    ) -> None:
+        with self._turn(wide=wide):
+            queued = mode.read([reads.fans[number] for number in numbers], reads.top, reads.taps)
+        reads.fill(numbers, queued().numpy())
 
     def _fill_shared(
         self, reads: Reads, mode: SharedMode, entries: dict[int, Fan | Contest], *, wide: bool
@@ -190,6 +236,14 @@ class Engine:
             with self._turn(wide=wide):
                 queued = mode.start(forest).whole()
             reads.fill(together, queued().numpy())
+
+    def _share_images(self, vision: Vision, fault: str | None) -> None:
+        if not fault and isinstance(self.shared, PackedMode):
+            self.shared.vision = vision
+        elif self.shared:
+            _log.warning("This model's images cannot be shared, so they run slower: %s.", fault)
+            reason = f"{self.method.reason}; paths with images run alone, since {fault}"
+            self._rung = replace(self._rung, method=replace(self.method, reason=reason))
 
     def _compile_if_due(self) -> None:
         if self.stats.computed_tokens >= self._compiles_at:

@@ -1,5 +1,6 @@
 """The check at load: a small branching forest must give what separate forwards give."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -32,12 +33,53 @@ _DRAWS = 3
 _STATES = 3  # the prompts end or part in three places
 
 
-class Probe:
+class Comparison(ABC):
+    """Judges a way of running some paths by what the model's own forward gives for them."""
+
+    _reference: np.ndarray
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone, self._is_half = backbone, backbone.dtype in HALF
+
+    @abstractmethod
+    def _unshared_values(self) -> np.ndarray: ...
+
+    def _fault(self, trial: str, measure: Callable[[], np.ndarray]) -> str | None:
+        try:
+            found = measure()
+            difference = np.abs(found - self._reference)
+        except CannotShareError as error:
+            return str(error)
+        except Exception as error:  # whatever unknown model code raises, its own forward works
+            error = getattr(error, "inner_exception", error)  # a compiler's, within torch's own
+            return f"{trial} fails with {type(error).__name__}: {first_line(error)}"
+        if (difference <= float32_tolerance(self._reference)).all():
+            return None
+        if self._is_half and self._is_only_rounding(found):
+            return None
+        return f"{trial} differs from separate forwards by {difference.max():.2g}"
+
+    def _is_only_rounding(self, found: np.ndarray) -> bool:
+        """The worst token allows much, so the middle one must be about as close as unshared."""
+        ours, own = np.abs(found - self._reference), self._plain_errors
+        return all(of(ours) <= half_tolerance(of(own), 1) for of in (np.max, np.median))
+
+    @cached_property
+    def _plain_errors(self) -> np.ndarray:
+        try:
+            with InFloat32():
+                exact = self._unshared_values()
+        except Exception:  # no room for one layer in float32, or code that needs its dtype
+            return np.array(usual_drift(self._backbone.dtype))
+        return np.abs(self._reference - exact)
+
+
+class Probe(Comparison):
     """Its paths take every shortcut that real rows do. They have unread prompts and unequal
     lengths, they are cut into several passes, and they run again from the prefix cache."""
 
     def __init__(self, backbone: Backbone, longest: int) -> None:
-        self._backbone, self._is_half = backbone, backbone.dtype in HALF
+        super().__init__(backbone)
         self._top = None if backbone.head is None else 0  # with no head, states are compared
         # On a GPU the forest spans several of the fused kernel's blocks.
         length = min(192 if backbone.device.type == "cuda" else 16, longest)
@@ -46,7 +88,7 @@ class Probe:
         self._read_in_common = fork - start
         for seed in range(_DRAWS):  # one token that overflows says nothing about sharing
             self._fans = self._drawn(seed, length, start, fork)
-            self._reference = self._unshared(OneByOne(backbone, Stats()))
+            self._reference = self._unshared_values()
             if np.isfinite(self._reference).all():
                 break
 
@@ -138,34 +180,8 @@ class Probe:
         if state_distance(whole, in_pieces) > (0.25 if self._is_half else 0.01):
             raise CannotShareError("its cache does not carry its whole state")
 
-    def _fault(self, trial: str, measure: Callable[[], np.ndarray]) -> str | None:
-        try:
-            found = measure()
-            difference = np.abs(found - self._reference)
-        except CannotShareError as error:
-            return str(error)
-        except Exception as error:  # whatever unknown model code raises, its own forward works
-            error = getattr(error, "inner_exception", error)  # a compiler's, within torch's own
-            return f"{trial} fails with {type(error).__name__}: {first_line(error)}"
-        if (difference <= float32_tolerance(self._reference)).all():
-            return None
-        if self._is_half and self._is_only_rounding(found):
-            return None
-        return f"{trial} differs from separate forwards by {difference.max():.2g}"
-
-    def _is_only_rounding(self, found: np.ndarray) -> bool:
-        """The worst token allows much, so the middle one must be about as close as unshared."""
-        ours, own = np.abs(found - self._reference), self._plain_errors
-        return all(of(ours) <= half_tolerance(of(own), 1) for of in (np.max, np.median))
-
-    @cached_property
-    def _plain_errors(self) -> np.ndarray:
-        try:
-            with InFloat32():
-                exact = self._unshared(OneByOne(self._backbone, Stats()))
-        except Exception:  # no room for one layer in float32, or code that needs its dtype
-            return np.array(usual_drift(self._backbone.dtype))
-        return np.abs(self._reference - exact)
+    def _unshared_values(self) -> np.ndarray:
+        return self._unshared(OneByOne(self._backbone, Stats()))
 
     def _unshared(self, mode: OneByOne) -> np.ndarray:
         values = mode.read(self._fans, self._top)().numpy()

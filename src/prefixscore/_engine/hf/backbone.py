@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,15 @@ _PLACEHOLDER_KEYS = [
     f"{medium}_token_{name}" for medium in ("image", "video", "audio") for name in ("id", "index")
 ]
 _LOGIT_KEYS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
+
+
+class Pasted(NamedTuple):
+    """What images change in a pass."""
+
+    arguments: dict[str, Any]
+    """For the body, in place of the usual ones."""
+    images: tuple[Tensor, Tensor, Tensor] | None = None
+    """The rows of their tokens, the ids to look up there, and the embeddings to put there."""
 
 
 class Backbone:
@@ -64,6 +73,7 @@ class Backbone:
         *,
         skip: bool,
         compiled: CompiledLayers | None,
+        pasted: Pasted | None = None,
     ) -> Tensor:
         """The final hidden states of the pass's read rows. The others may `skip` the last MLP."""
         rows = forest_pass.read_rows
@@ -72,24 +82,29 @@ class Backbone:
             rows = torch.nn.functional.pad(rows, (0, 2))
         with ExitStack() as changes:
             change = changes.enter_context
-            change(_replaced(self.body.config, "_attn_implementation", IMPLEMENTATION))
+            change(self.our_attention())
             change(_only_on_rows(self.last_feed_forward if skip else None, rows))
             for module, forward in self._tree_forwards if forest_pass.recurrence else ():
-                change(_replaced(module, "forward", MethodType(forward, module)))
+                change(replaced(module, "forward", MethodType(forward, module)))
             if compiled and len(tokens) > 1:
                 for layer in self.layers:
-                    change(_replaced(layer, "forward", partial(compiled.run, layer.forward, rows)))
+                    change(replaced(layer, "forward", partial(compiled.run, layer.forward, rows)))
+            if pasted and pasted.images:
+                places, ids, embeddings = pasted.images
+                tokens, table = tokens.index_copy(0, places, ids), self.body.get_input_embeddings()
+                change(table.register_forward_hook(partial(_paste, places, embeddings)))
+            # Without a mask, transformers would read each drop in depth as a new sequence.
+            given = {"position_ids": depths[None], "attention_mask": torch.ones_like(tokens)[None]}
+            given |= pasted.arguments if pasted else {}
             output = self.body(
-                input_ids=tokens[None],
-                position_ids=depths[None],
-                # Without a mask, transformers would read each drop in depth as a new sequence.
-                attention_mask=torch.ones_like(tokens)[None],
-                use_cache=False,
-                forest_pass=forest_pass,
+                input_ids=tokens[None], use_cache=False, forest_pass=forest_pass, **given
             )
         if not forest_pass.kept.layers and not forest_pass.recurrence:
             raise CannotShareError("its attention does not go through the attention interface")
         return output.last_hidden_state[0, forest_pass.read_rows]
+
+    def our_attention(self) -> AbstractContextManager[None]:
+        return replaced(self.body.config, "_attn_implementation", IMPLEMENTATION)
 
     def run_on(self, cache: Any, tokens: Tensor, *, keep: bool) -> tuple[Tensor, Any]:
         """The final hidden states of `tokens` after those in the model's own `cache`, if any.
@@ -146,13 +161,13 @@ class Backbone:
         """Within this, the model's own forward does not round its logits to half precision."""
         if self.dtype == torch.float32 or type(self.head) is not torch.nn.Linear:
             return nullcontext()
-        return _replaced(self.head, "forward", LinearHead(self.head.weight, self.head.bias).logits)
+        return replaced(self.head, "forward", LinearHead(self.head.weight, self.head.bias).logits)
 
     def logits(self, states: Tensor) -> Tensor:
         """The model's own head code, with its scales and caps, run on given hidden states."""
         blank = self._blank_output
         output = type(blank)(last_hidden_state=states[None].to(blank.last_hidden_state.dtype))
-        with _replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
+        with replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
             return self.model(input_ids=self.blanks(len(states)), use_cache=False).logits[0]
 
     @cached_property
@@ -228,6 +243,10 @@ def _placeholders(config: Any, vocabulary: int) -> tuple[int, ...]:
     return tuple(sorted(token for token in ids if isinstance(token, int)))
 
 
+def _paste(rows: Tensor, embeddings: Tensor, _table: Any, _ids: Any, output: Tensor) -> Tensor:
+    return output.index_copy(1, rows, embeddings[None].to(output.dtype))
+
+
 def _only_on_rows(module: Any, rows: Tensor) -> AbstractContextManager[None]:
     """Run a token-wise module on `rows` alone, with zeros for the other tokens."""
     if module is None:
@@ -238,11 +257,11 @@ def _only_on_rows(module: Any, rows: Tensor) -> AbstractContextManager[None]:
         output = forward(states.index_select(-2, rows))
         return output.new_zeros(states.shape).index_copy_(-2, rows, output)
 
-    return _replaced(module, "forward", on_rows)
+    return replaced(module, "forward", on_rows)
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     original = getattr(owner, name)
     inherited = inspect.ismethod(original) and name not in vars(owner)
     setattr(owner, name, value)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +18,11 @@ from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._engine.hf.compiled import CompiledLayers
 from prefixscore._engine.hf.recurrence import Memory, Recurrence
 from prefixscore._engine.hf.relay import Relay
+from prefixscore._engine.hf.vision import Vision
 from prefixscore._engine.kernels.interface import Kernel
 from prefixscore._engine.kernels.tiled import TiledKernel
 from prefixscore._engine.packed.cache import Lease, PrefixCache
+from prefixscore._engine.packed.pictures import ForestPictures
 from prefixscore._engine.run import Run, SharedMode
 from prefixscore._engine.trie.fans import Fan, Stats
 from prefixscore._engine.trie.forest import Forest, scoring_forest
@@ -47,6 +50,13 @@ class PackedMode(SharedMode):
     """How many nodes' inputs to the recurrent layers take as much memory as one node's states."""
     witness: Callable[[Indices], Callable[..., None]] | None = None
     """Gives the `Recurrence.witness` for a pass over these nodes."""
+    vision: Vision | None = None
+    """Once it has been found right for images too."""
+
+    def forget(self) -> None:
+        super().forget()
+        if self.vision:
+            self.vision.forget()
 
     def start(self, forest: Forest) -> "PackedRun":
         return PackedRun(self, forest)
@@ -111,6 +121,11 @@ class PackedRun(Run):
         self._lease = Lease(mode.cache, forest) if mode.cache else None
         self._hits = self._lease.hits if self._lease else NO_INDICES
         self.done[self._hits] = True
+        self._pictures = None
+        if mode.vision and forest.pictures:
+            self._pictures = ForestPictures(mode.vision, forest)
+            if not mode.cache:  # then nothing outlives a call
+                mode.vision.forget()
 
     def compute(self, nodes: Indices, later: Indices = NO_INDICES) -> None:
         mode = self.mode
@@ -135,7 +150,8 @@ class PackedRun(Run):
     def plan(self, nodes: Indices, passes: int, later: Indices = NO_INDICES) -> Iterator[Step]:
         held_nodes, held, recurrence = self.held_nodes, self.held, self.recurrence
         last_child = self._last_children(nodes, later) if self.mode.backbone.mixers else None
-        for own in np.array_split(nodes, passes):  # even, since a short last pass is inefficient
+        split: Any = self._pictures.split if self._pictures else np.array_split
+        for own in split(nodes, passes):  # even, since a short last pass is inefficient
             nodes = nodes[len(own) :]
             if last_child is not None:
                 recurrence = self._recurrence(own, recurrence, last_child > own[-1])
@@ -200,8 +216,12 @@ class PackedRun(Run):
         earlier = [lease.load(cached, device)] if lease and len(cached) else []
         if len(held_nodes):
             earlier.append(iter(held))
+        if self._pictures:
+            kernel, pasted = self._pictures.for_pass(mode.kernel, nodes, keys)
+        else:
+            kernel, pasted = mode.kernel(forest, nodes, keys, device), None
         forest_pass = Pass(
-            mode.kernel(forest, nodes, keys, device),
+            kernel,
             earlier,
             upload(keep, device),
             lease.storer(nodes, device) if lease else None,
@@ -213,7 +233,12 @@ class PackedRun(Run):
         def forward(backbone: Backbone) -> Tensor | None:
             with backbone.tapped(forest.taps):
                 states = backbone.run_pass(
-                    tokens, depths, forest_pass, skip=mode.skips_unread, compiled=mode.compiled
+                    tokens,
+                    depths,
+                    forest_pass,
+                    skip=mode.skips_unread,
+                    compiled=mode.compiled,
+                    pasted=pasted,
                 )
             return self._read(backbone, states, reads, rows, mode.kernel) if len(reads) else None
 

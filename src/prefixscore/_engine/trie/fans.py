@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixscore._engine.trie.pictures import Picture
 from prefixscore._engine.trie.ragged import (
     Flags,
     Indices,
@@ -36,16 +37,18 @@ class Fan:
     branches: Ragged
     last_is_fed: bool = True
     """Whether a path's last token counts in its length, on which some rotary embeddings depend."""
+    pictures: Sequence[Picture] = ()
+    """Those whose numbers are among its tokens. Every path has all of them."""
 
     @classmethod
-    def to_last(cls, tokens: Tokens) -> "Fan":
+    def to_last(cls, tokens: Tokens, pictures: Sequence[Picture] = ()) -> "Fan":
         """One path, which is read only at its end. It may have just one token."""
-        return cls.of_path(tokens, max(1, len(tokens) - 1))
+        return cls.of_path(tokens, max(1, len(tokens) - 1), pictures)
 
     @classmethod
-    def of_path(cls, tokens: Tokens, start: int) -> "Fan":
+    def of_path(cls, tokens: Tokens, start: int, pictures: Sequence[Picture] = ()) -> "Fan":
         """One path, which is scored from `start` on."""
-        return cls(tokens[:start], Ragged.of([tokens[start:]]))
+        return cls(tokens[:start], Ragged.of([tokens[start:]]), pictures=pictures)
 
     @property
     def size(self) -> int:
@@ -145,6 +148,8 @@ class Stats:
     """Tokens that went through the model."""
     cached_tokens: int = 0
     """Tokens that the prefix cache supplied instead."""
+    encoded_images: int = 0
+    """Images that went through the vision tower."""
 
 
 def joint_cost(fans: Sequence[Fan]) -> int:

@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from prefixscore._engine.trie.fans import Fan, Taps, branch_counts
+from prefixscore._engine.trie.pictures import Picture
 from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices, Ragged, offsets_of, spans
 
 
@@ -30,6 +31,7 @@ class Forest:
     top: int | None
     """How many of the likeliest tokens each read also gives. With None it gives a hidden state."""
     taps: Taps = ()
+    pictures: Sequence[Picture] = ()
 
     def __len__(self) -> int:
         return len(self.token)
@@ -126,7 +128,9 @@ def scoring_forest(fans: Sequence[Fan], top: int | None = 0, taps: Taps = ()) ->
     reads[spans(offsets[order], counts)] = last_opened(
         spans(length - counts, counts), np.repeat(edges[1:], counts)
     )
-    forest = Forest(token, depth, end, parent, reads, offsets, targets, top, taps)
+    if pictures := [picture for fan in fans for picture in fan.pictures]:
+        targets = targets.clip(0)  # a conversation's later images are read, but have no label
+    forest = Forest(token, depth, end, parent, reads, offsets, targets, top, taps, pictures)
     _ = forest.prompt_hashes, forest.reads_by_node  # now, and not while the model waits for them
     return forest
 
@@ -167,7 +171,7 @@ def _by_depth(depth: Indices) -> Indices:
 
 def _mixed(tokens: Indices, depths: Indices) -> Indices:
     """A well-spread number for each token at its depth. A prefix's hash is the sum of these."""
-    mixed = (depths << 32 | tokens) + 1
+    mixed = (depths << 32 ^ tokens) + 1
     for _ in range(2):
         mixed *= 0x2545F4914F6CDD1D
         mixed ^= mixed >> 29

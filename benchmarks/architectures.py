@@ -4,6 +4,9 @@ python -m benchmarks.architectures [KIND...]
 
 One that runs as a forest is then scored again with its layers traced, as `--compile on` does it.
 The graphs are run as they are, since generating their code would take hours.
+
+The image column is for the families that take images, and `--images` runs it alone. Its reference
+is the model's own processor and forward.
 """
 
 import argparse
@@ -21,7 +24,7 @@ import pyarrow as pa
 import torch
 import transformers
 
-from benchmarks import tiny
+from benchmarks import tiny, tiny_vision
 from prefixscore import RowError, Scorer, UsageError
 from prefixscore._engine.hf.precision import float32_tolerance
 from prefixscore._errors import first_line
@@ -29,6 +32,7 @@ from prefixscore.tasks import ScoreTask
 
 WRONG, CRASHES, REFUSED, NOT_BUILT = "wrong", "crashes", "refused", "not built"
 FOREST, COMPILED = "forest", "forest, compiled"
+SHARED, UNSHARED = "shared", "unshared"
 TRACING_ONLY = mock.patch(
     "prefixscore._engine.hf.compiled._compiling",
     partial(torch.compile, fullgraph=True, dynamic=False, backend="eager"),
@@ -107,35 +111,103 @@ def outcome_of(kind: str, *, traced: bool = False) -> tuple[str, str]:
     return rung, " ".join([reason, *scorer._model.notes])
 
 
-def _quietly(kind: str) -> tuple[str, str]:
+def largest_image_error(scorer: Scorer, model, processor) -> float:
+    """Cold and from the cache: unlike images with the same text, and two in either order."""
+    a, b, c = tiny_vision.noise(0), tiny_vision.noise(1), tiny_vision.noise(2, 40, 90)
+    asked = [([a], "What?"), ([a], "Where?"), ([b], "What?"), ([a, c], "So?"), ([c, a], "So?")]
+    replies, rows, expected = ["a cat", "a dog"], [], []
+    for images, text in asked:
+        parts = [*[{"type": "image"}] * len(images), {"type": "text", "text": text}]
+        chat = [{"role": "system", "content": "Look."}, {"role": "user", "content": parts}]
+        own = (tiny_vision.own_log_probs(model, processor, chat, images, f" {r}") for r in replies)
+        rows.append({"prompt": text, "pictures": images})
+        expected.append([sum(log_probs[1:]) for log_probs in own])  # the space is the template's
+    if np.abs(np.subtract(expected[0], expected[2])).max() < 5 * float32_tolerance(expected).max():
+        raise NotImplementedError("its tiny model cannot tell two images apart")
+    task, errors = ScoreTask(image_column="pictures", system="Look.", candidates=replies), []
+    for _ in range(2):
+        results = scorer(rows, task=task)
+        if refusal := next(filter(None, (row["error"] for row in results)), None):
+            raise UsageError(refusal)
+        found = [[score["log_prob"] for score in row["scores"]] for row in results]
+        errors.append(np.abs(np.subtract(found, expected)) / float32_tolerance(expected))
+    return np.max(errors)
+
+
+def image_outcome_of(kind: str) -> tuple[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            processor = tiny_vision.tiny_processor(kind)
+            model = tiny_vision.tiny_vision_model(kind, processor)
+            chat = [{"role": "user", "content": [{"type": "image"}] * 2}]
+            two = [tiny_vision.noise(0), tiny_vision.noise(2, 40, 90)]
+            tiny_vision.own_log_probs(model, processor, chat, two, " a")
+            tiny_vision.save(model, processor, folder)
+        except Exception as error:  # its processor needs torchvision, or does not fit when shrunk
+            return NOT_BUILT, first_line(error)
+        try:
+            scorer = Scorer(folder, task=ScoreTask())
+            error = largest_image_error(scorer, model, processor)
+        except NotImplementedError as fault:
+            return NOT_BUILT, str(fault)
+        except UsageError as refusal:
+            return REFUSED, str(refusal).replace(folder, kind)
+        except Exception as crash:
+            return CRASHES, repr(crash)
+    if not error <= 1:
+        return WRONG, f"{error:.3g} times the tolerance; {scorer.mode_reason}"
+    if scorer.stats.cached_tokens:
+        return SHARED, f"{scorer.stats.encoded_images} images encoded"
+    return UNSHARED, scorer.mode_reason.rpartition("run alone, ")[2]
+
+
+def _quietly(kind: str, *, text: bool) -> list[tuple[str, str] | None]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.logging.disable_progress_bar()
     torch.compiler.reset()
-    return outcome_of(kind, traced=True)
+    return [
+        outcome_of(kind, traced=True) if text else None,
+        image_outcome_of(kind) if kind in tiny.IMAGE_TEXT else None,
+    ]
+
+
+def _summarise(column: str, found: dict[str, list[str]]) -> None:
+    counts = Counter({outcome: len(names) for outcome, names in found.items()})
+    built = counts.total() - counts[NOT_BUILT]
+    version = transformers.__version__
+    print(f"\n{column}, transformers {version}: {counts.total()} architectures, {built} built")
+    for outcome, count in counts.most_common():
+        print(f"| {outcome} | {count} | {'' if outcome == NOT_BUILT else f'{count / built:.0%}'} |")
+    if forests := counts[FOREST] + counts[COMPILED]:
+        print(f"{counts[COMPILED] / forests:.0%} of the {forests} forests compile.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="default: every causal and image-text one")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 8))
+    parser.add_argument("--images", action="store_true", help="only the image column")
     arguments = parser.parse_args()
-    kinds = arguments.kinds or sorted({*tiny.CAUSAL, *tiny.IMAGE_TEXT})
-    found = defaultdict(list)
+    kinds = arguments.kinds or sorted(
+        {*tiny.IMAGE_TEXT, *(() if arguments.images else tiny.CAUSAL)}
+    )
+    columns = {"Text": defaultdict(list), "Images": defaultdict(list)}
     with get_context("fork").Pool(arguments.processes, maxtasksperchild=16) as pool:
-        for kind, (outcome, reason) in zip(kinds, pool.imap(_quietly, kinds), strict=True):
-            print(f"{kind:<28} {outcome:<18} {reason:.200}", flush=True)
-            found[outcome].append(kind)
+        outcomes = pool.imap(partial(_quietly, text=not arguments.images), kinds)
+        for kind, both in zip(kinds, outcomes, strict=True):
+            cells = "".join(f"{own[0] if own else '-':<18}" for own in both)
+            reasons = "; images: ".join(f"{own[1]:.200}" for own in both if own)
+            print(f"{kind:<28} {cells}{reasons}", flush=True)
+            for found, own in zip(columns.values(), both, strict=True):
+                if own:
+                    found[own[0]].append(kind)
 
-    counts = Counter({outcome: len(names) for outcome, names in found.items()})
-    built = len(kinds) - counts[NOT_BUILT]
-    print(f"\ntransformers {transformers.__version__}: {len(kinds)} architectures, {built} built")
-    for outcome, count in counts.most_common():
-        print(f"| {outcome} | {count} | {'' if outcome == NOT_BUILT else f'{count / built:.0%}'} |")
-    if forests := counts[FOREST] + counts[COMPILED]:
-        print(f"{counts[COMPILED] / forests:.0%} of the {forests} forests compile.")
-    if failed := found[WRONG] + found[CRASHES]:
+    for column, found in columns.items():
+        if found:
+            _summarise(column, found)
+    if failed := [kind for found in columns.values() for kind in found[WRONG] + found[CRASHES]]:
         raise SystemExit(f"Wrong or crashing: {', '.join(failed)}")
 
 

@@ -1,6 +1,7 @@
 """A tiny random model of any architecture in transformers, made by shrinking its default config."""
 
 import re
+from copy import deepcopy
 from itertools import count
 from unittest import mock
 
@@ -91,15 +92,16 @@ _OWN_SETTINGS: dict[str, dict] = {
 }
 
 
-def tiny_model(kind: str) -> torch.nn.Module:
+def tiny_model(kind: str, config=None) -> torch.nn.Module:
     """It runs eager attention. Where the architecture has a vision tower, so does the model."""
     auto = AutoModelForImageTextToText if kind in IMAGE_TEXT else AutoModelForCausalLM
+    config = config or tiny_config(kind)
     with mock.patch.object(AutoModel, "from_config", _without_timm):
         with torch.device("meta"):
-            if (weights := auto.from_config(tiny_config(kind)).num_parameters()) > _MOST_WEIGHTS:
+            if (weights := auto.from_config(deepcopy(config)).num_parameters()) > _MOST_WEIGHTS:
                 raise ValueError(f"it still has {weights:,} weights")
         torch.manual_seed(0)
-        model = auto.from_config(tiny_config(kind), attn_implementation="eager").float()
+        model = auto.from_config(config, attn_implementation="eager").float()
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # with the usual decay, a wrong state is forgotten at once
             weight.data.fill_(-3)

@@ -1,5 +1,6 @@
 """The first rows as the model will see them. It loads no weights, and writes nothing."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -8,6 +9,7 @@ from typing import Any
 from prefixscore._batch.store.summary import Line
 from prefixscore._engine.trie.fans import Fan
 from prefixscore._errors import RowError
+from prefixscore._inputs.images import with_folders
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import RowReader, scan_inputs
@@ -17,7 +19,7 @@ from prefixscore._model import Model
 from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
 from prefixscore._text.escapes import quoted
-from prefixscore._text.spelling import Speller
+from prefixscore._text.spelling import IMAGE, Speller
 from prefixscore.tasks._audio.sample import AudioSample
 
 _ROWS, _CANDIDATES, _CHARACTERS, _SHARED_TOKENS = 3, 8, 1200, 8
@@ -28,7 +30,7 @@ def preview(source: str, model: Model, task: Task[Any], options: InputOptions) -
     shown = options.limit or _ROWS
     options = options if options.sample else replace(options, limit=shown)
     inputs = scan_inputs(parse_location(source), task, options=options)
-    task = task.for_columns(inputs.schema.names)
+    task = with_folders(task.for_columns(inputs.schema.names), inputs)
     task.check(model)
     table = RowReader(inputs).read(range(min(shown, inputs.rows)))
     places = table[inputs.schema.names[-2]].to_pylist()
@@ -76,7 +78,7 @@ def _fan(
     shared = len(stem) - fan.new_stem([after] if after else [])
     skipped = shared - _SHARED_TOKENS if shared > 4 * _SHARED_TOKENS else 0
     pieces = speller.spell(stem)[skipped:]
-    text = quoted("".join(pieces)) if whole else _quoted(pieces)
+    text = quoted(_joined(pieces)) if whole else _quoted(pieces)
     yield f"  {name}", f"{'... ' * bool(skipped)}{text} ({len(stem)} tokens)"
     for branch in islice(fan.branches, _CANDIDATES):
         yield "  Scored", _quoted(list(map(_marked, speller.spell(branch.tolist(), stem))))
@@ -88,7 +90,11 @@ def _marked(token: str) -> str:
     return f"⟦{token}⟧"
 
 
+def _joined(pieces: list[str]) -> str:
+    return re.sub(f"{IMAGE}{{2,}}", lambda run: f"⟨image: {len(run[0])} tokens⟩", "".join(pieces))
+
+
 def _quoted(pieces: list[str]) -> str:
-    text, half = "".join(pieces), _CHARACTERS // 2
+    text, half = _joined(pieces), _CHARACTERS // 2
     ends = [text] if len(text) <= _CHARACTERS else [text[:half], text[-half:]]
     return " ... ".join(map(quoted, ends))

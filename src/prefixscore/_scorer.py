@@ -11,9 +11,11 @@ import pyarrow as pa
 from prefixscore._engine.trie.fans import Compile, Method, Stats
 from prefixscore._errors import RowError, or_raise
 from prefixscore._inputs.examples import with_examples
+from prefixscore._inputs.images import ANYWHERE, with_folders
 from prefixscore._model import Model, ModelOptions
 from prefixscore._model.options import DType, Sharing
 from prefixscore._table.batches import with_results
+from prefixscore._table.image_task import IMAGES
 from prefixscore._table.results import as_rows
 from prefixscore._table.run import run_table
 from prefixscore._table.schedules import Overlapped, Schedule, in_turn
@@ -59,6 +61,9 @@ class Scorer:
     A model that cannot be used raises `UsageError`.
     """
 
+    _reads_paths = True
+    """Whether a row may name an image's file."""
+
     def __init__(
         self,
         model: "str | os.PathLike[str] | torch.nn.Module",
@@ -77,6 +82,7 @@ class Scorer:
         sharing: Sharing = "auto",
         max_batch_tokens: int | None = None,
         prefix_cache_mb: float | None = None,
+        processor_options: Mapping[str, Any] | None = None,
     ) -> None:
         options = ModelOptions(
             model=os.fspath(model) if isinstance(model, str | os.PathLike) else "",
@@ -91,6 +97,7 @@ class Scorer:
             sharing=sharing,
             max_batch_tokens=max_batch_tokens,
             prefix_cache_mb=prefix_cache_mb,
+            processor_options=processor_options,
         )
         if isinstance(model, str | os.PathLike):
             self._model = Model(options, tokenizer)
@@ -119,7 +126,7 @@ class Scorer:
 
     @property
     def stats(self) -> Stats:
-        """Running totals: `path_tokens`, `computed_tokens` and `cached_tokens`."""
+        """Running totals: `path_tokens`, `computed_tokens`, `cached_tokens`, `encoded_images`."""
         return self._model.stats
 
     @property
@@ -170,13 +177,21 @@ class Scorer:
         chat_options: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        images: Any = None,
+        image_root: str | os.PathLike[str] | None = None,
+        max_images: int = ScoreTask.max_images,
+        max_megapixels: float = ScoreTask.max_megapixels,
     ) -> Scores:
         """Score each candidate after `prompt`. A row that cannot be scored raises `RowError`.
 
         Each of the `examples` has a `prompt`, its `gold` as text, and `candidates` if they differ.
+        `images` come before the prompt's text: bytes, PIL images, paths or `data:` URLs.
         """
         task = ScoreTask(
-            **lone_row_options(baseline, examples, candidates),
+            **lone_row_options(baseline, examples, candidates, images),
+            image_root=_root_for(images, image_root),
+            max_images=max_images,
+            max_megapixels=max_megapixels,
             shots=shots,
             letters=letters,
             rotations=rotations,
@@ -194,20 +209,27 @@ class Scorer:
         if isinstance(candidates, str):  # in a row, it would be read as a list written out
             raise RowError("bad candidates: expected a list, not str")
         row = {"prompt": prompt, "candidates": candidates, "tools": tools, "baseline": baseline}
-        return scores_of(self._one(task, row, warn=False))
+        return scores_of(self._one(task, row | {IMAGES: images or []}, warn=False))
 
     def decide(
         self,
-        state: str | Mapping[str, Any] | Sequence[Any],
+        state: str | Mapping[str, Any] | Sequence[Any] | None,
         questions: Sequence[Mapping[str, Any]],
+        *,
+        images: Any = None,
         **options: Any,
     ) -> list[dict[str, Any]]:
         """Answer typed questions about `state`, in order. A bad one raises `RowError`.
 
         The options are those of `DecideTask`. Each of the `examples` has a `state` and its `gold`.
+        `images` are as in `score`, and with them the state may be None.
         """
-        task = self._decider.for_one_call(questions, **options)
-        row = {task.state_column: state, task.questions_column: questions}
+        if images:
+            options["image_root"] = _root_for(
+                images, options.get("image_root", self._decider.image_root)
+            )
+        task = self._decider.for_one_call(questions, images, **options)
+        row = {task.state_column: state, task.questions_column: questions, IMAGES: images or []}
         return self._one(task, row, warn=True)["answers"]
 
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
@@ -241,7 +263,7 @@ class Scorer:
             with self._model.in_use():
                 if task or not self._model.loader.owns_weights:
                     self._ready(chosen.for_columns(rows.column_names))
-                return run_table(chosen, self._model, rows, self._schedule)
+                return run_table(with_folders(chosen), self._model, rows, self._schedule)
 
         return with_results(table, chosen, run)
 
@@ -249,7 +271,9 @@ class Scorer:
         """`task.prepare` on this model, for callers that gather their own batches."""
         with self._model.in_use():
             self._ready(task)
-            return list(with_examples(task).prepare(self._model, rows))
+            task = with_examples(task, paths=self._reads_paths)
+            task = with_folders(task) if self._reads_paths else task
+            return list(task.prepare(self._model, rows))
 
     def run(self, task: Task[Prepared], rows: Sequence[Prepared]) -> Any:
         """`task.run` on this model: one batch of prepared rows, which share their prefixes."""
@@ -269,3 +293,8 @@ class Scorer:
         for text in result["warnings"][len(request.warnings) :] if warn else ():
             warnings.warn(text, stacklevel=3)
         return result
+
+
+def _root_for(images: Any, root: Any) -> Any:
+    """A path in the caller's own code is no untrusted cell, so it may lead anywhere."""
+    return ANYWHERE if images and root is None else root

@@ -129,7 +129,7 @@ def test_decisions_and_the_list_of_models(served, scorer):
         )
         assert (score.score, score.probabilities[1].label) == (near(how["score"]), "high")
     image = [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]
-    with pytest.raises(openai.BadRequestError, match="input_image"):
+    with pytest.raises(openai.BadRequestError, match="not a data: URL"):
         served.openai.decisions.create(model=served.model, input=image, questions=asked)
     assert [m.id for m in served.openai.models.list()] == [
         served.model,

@@ -161,7 +161,10 @@ def _prompts(table: pa.Table, columns: list[str]) -> list[str]:
     """Text that starts alike where the rows' prompts do. NumPy, in Ray's sort, would drop NULs."""
 
     def text(cell: object) -> str:
-        return cell if isinstance(cell, str) else json.dumps(cell, default=str)
+        return cell if isinstance(cell, str) else json.dumps(cell, default=short)
+
+    def short(value: object) -> str:
+        return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
 
     joined = ("\2".join(text(row.get(n)) for n in columns) for row in read_rows(table, columns))
     return [prompt[:_LONGEST_KEY].replace("\0", "\1") for prompt in joined]

@@ -16,10 +16,11 @@ from prefixscore._table.run import prepared_rows
 from prefixscore._table.task import Task
 
 _FEWEST_ROWS, _MOST_BYTES = 32, 32 << 20
+_FEWEST_WITH_IMAGES = 8  # one can take as long as a thousand short rows
 _MOST_ROWS_ON_A_CPU, _MOST_ROWS_ON_A_GPU, _PARTS_AIMED_AT = 4096, 65536, 64
 _FLOPS_IN_A_PART = 1.2e15  # about four seconds of an H100
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 15, 1 << 21
-_SAMPLES, _ROWS_IN_A_SAMPLE = 4, 64
+_SAMPLES, _ROWS_IN_A_SAMPLE, _ROWS_WITH_IMAGES = 4, 64, 4
 
 PARTS_IN_A_GPU_ACTOR = 2
 """While the model computes one part, the other is tokenised or stored."""
@@ -36,7 +37,8 @@ class Workload:
         parts = PARTS_IN_A_GPU_ACTOR * gpu_actors or _PARTS_AIMED_AT
         if grouped and not gpu_actors:
             parts //= 2  # each cut between parts splits a group, whose start is then computed twice
-        even = min(max(-(-self.inputs.rows // parts), _FEWEST_ROWS), self._rows_that_fit)
+        fewest = _FEWEST_WITH_IMAGES if getattr(self.task, "image_column", None) else _FEWEST_ROWS
+        even = min(max(-(-self.inputs.rows // parts), fewest), self._rows_that_fit)
         if not gpu_actors:
             return min(even, _MOST_ROWS_ON_A_CPU)
         tokens = _FLOPS_IN_A_PART / (2 * self.model.checkpoint.rough_weights)
@@ -65,5 +67,8 @@ def _tokens_per_row(inputs: Inputs, task: Task[Any], length: int, options: Model
     for start in range(0, inputs.rows, max(length, -(-inputs.rows // _SAMPLES))):
         table = reader.read(range(start, min(start + length, inputs.rows)))
         rows = prepared_rows(task, model, table)
-        prepared += [row for row in rows if not isinstance(row, RowError)]
+        for count, row in enumerate((row for row in rows if not isinstance(row, RowError)), 1):
+            prepared.append(row)
+            if model.has_met_images and count >= _ROWS_WITH_IMAGES:  # each holds its pixels
+                break
     return task.cost(prepared) / len(prepared) if prepared else 1

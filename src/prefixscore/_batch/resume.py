@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from prefixscore._batch.options import JobOptions
+from prefixscore._batch.store.images import images_in
 from prefixscore._batch.store.manifest import Manifest, differences
-from prefixscore._batch.store.output import SUCCESS, SUMMARY, OutputFolder
+from prefixscore._batch.store.output import SUCCESS, SUMMARY, OutputFolder, part_name
 from prefixscore._batch.store.totals import Totals, totals_of
 from prefixscore._engine.trie.fans import Method
 from prefixscore._errors import UsageError
+from prefixscore._inputs.images import folders_of
 from prefixscore._inputs.scan import Inputs
 from prefixscore._inputs.spread import Spread
 from prefixscore._table.task import Task
@@ -89,5 +91,18 @@ def _has_parts(output: OutputFolder) -> bool:
 def _totals_of_part(
     output: OutputFolder, manifest: Manifest, task: Task[Any], part: int
 ) -> Totals | None:
-    table = output.read_part(manifest, part)
-    return None if table is None else totals_of(task, table)
+    try:
+        with output.open_part(manifest, part) as parquet:
+            table, images = parquet.read(), images_in(parquet)
+    except UsageError:
+        return None
+    folders = folders_of(task)
+    for (folder, path), digest in images.items():
+        if folders and (now := folders.digest(folder, path)) != digest:
+            change = "is new" if digest is None else "has changed" if now else "is gone"
+            name = part_name(part, manifest.parts)
+            raise UsageError(
+                f"the image {path!r} {change} since {output.location / name} was scored. Remove "
+                "that part to score its rows again, or pass --overwrite to start afresh"
+            )
+    return totals_of(task, table)

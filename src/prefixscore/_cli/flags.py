@@ -18,21 +18,25 @@ from prefixscore._text.escapes import read_typed
 from prefixscore._text.nested import parsed_if_possible
 
 
-def _chat_options(pairs: list[str]) -> dict[str, Any]:
+def _pairs(name: str, example: str, pairs: list[str]) -> dict[str, Any]:
     options = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not (key and equals):
-            raise UsageError(
-                f"--chat-option takes KEY=JSON, such as enable_thinking=true, not {pair}"
-            )
+            raise UsageError(f"{name} takes KEY=JSON, such as {example}, not {pair}")
         options[key] = parsed_if_possible(text)  # or a word whose quotes the shell took
     return options
 
 
+def _key_values(name: str, example: str) -> tuple[str, Any, Any, Any]:
+    return name, list[str] | None, "KEY=JSON", functools.partial(_pairs, name, example)
+
+
 # Options that are not typed as Python takes them: the flag, its type and name, and its reader.
 _WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
-    "chat_options": ("--chat-option", list[str] | None, "KEY=JSON", _chat_options),
+    "chat_options": _key_values("--chat-option", "enable_thinking=true"),
+    "processor_options": _key_values("--processor-option", "do_image_splitting=false"),
+    "image_column": ("--image-column", list[str] | None, "COLUMN", list),
     "chat_template": ("--chat-template", str | None, "FILE", lambda path: read_text(path, None)),
     "gold_labels": ("--gold-labels", str | None, "A,B,...", parse_labels),
     "examples": ("--examples", str | None, "FILE", str),

@@ -106,4 +106,5 @@ class Batcher:
 
 def _share(job: Job, spent: Stats, fraction: float) -> Stats:
     computed, cached = spent.computed_tokens * fraction, spent.cached_tokens * fraction
-    return Stats(job.path_tokens, round(computed), round(cached))
+    images = len({picture.number for fan in job.fans for picture in fan.pictures})
+    return Stats(job.path_tokens, round(computed), round(cached), min(images, spent.encoded_images))

@@ -40,6 +40,7 @@ _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limi
 # A task's messages name its options as flags. Over HTTP they are fields.
 _FIELDS = {flag(option.name): option.name for option in fields(ScoreTask)}
 _FIELDS["--chat-option"] = "chat_options"
+_FIELDS |= {"--image-column": "images"} | {n: n for n in ("--max-images", "--max-megapixels")}
 
 
 def router_for(family: str | None = None) -> APIRouter:

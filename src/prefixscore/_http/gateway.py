@@ -11,7 +11,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prefixscore._errors import first_line
-from prefixscore._http import guards, threads
+from prefixscore._http import guards, multipart, threads
 from prefixscore._http.errors import error_response, route_of
 from prefixscore._http.metrics import Metrics
 from prefixscore._http.options import Endpoint
@@ -85,6 +85,8 @@ class Gateway:
         self._unanswered += 1
         threads.body_bytes.set(len(body))
         try:
+            if (kind := request.headers.get("content-type", "")).lower().startswith("multipart/"):
+                body = await threads.in_thread(multipart.as_json, body, kind, self._limits)
             call.body = await threads.in_thread(guards.parse_body, body, self._limits)
             await self._app(*_replayed(request, body), send)
         finally:

@@ -27,7 +27,17 @@ class RequestLimits(Options):
         1 << 20, minimum=1, help="Tokens and their rivals that one reply may list."
     )
     max_json_depth: int = option(64, minimum=1, help="Levels of nesting in a request body.")
+    max_images: int = option(8, minimum=1, help="Images in one prompt or state.")
+    max_request_images: int = option(64, minimum=1, help="Images in one request, with examples.")
+    max_megapixels: float = option(
+        32, minimum=0, help="A larger image is refused, and not decoded."
+    )
     max_queue: int = option(256, minimum=1, help="Unanswered requests that a replica takes on.")
+
+    @property
+    def of_images(self) -> dict[str, Any]:
+        """As a task's options."""
+        return {"max_images": self.max_images, "max_megapixels": self.max_megapixels}
 
     @property
     def body_bytes(self) -> int:

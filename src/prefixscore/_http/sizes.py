@@ -10,11 +10,13 @@ from pydantic_core import to_json
 
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.scorer import ServedScorer
+from prefixscore._images.cells import count_images
 from prefixscore._options import flag
 from prefixscore._text.messages import holds_messages
 from prefixscore._text.tokenizer import Tokenizer
 
 _WRITTEN_ROLE = re.compile(r"""["'](?:role|from)["']\s*:""")
+_IMAGE_DATA = re.compile(rb'"(?:url|image|image_url|images)":\[?(?:"data:[^"]*",?)+')
 _CHARACTERS_AT_ONCE = 1 << 16
 _MOST_TOKENS_A_CHARACTER = 4
 _TOKENS_ADDED_BY_A_CUT = 4
@@ -26,6 +28,22 @@ def length_of(value: object) -> int:
     if isinstance(first, dict):
         return len(to_json(value))
     return len(value) if isinstance(value, str | list) else 0
+
+
+def length_without_images(chat: object) -> int:
+    """The same for messages or examples. An image is not repeated in each path."""
+    if not (isinstance(chat, list) and chat and isinstance(chat[0], dict)):
+        return length_of(chat)
+    return len(_IMAGE_DATA.sub(b"", to_json(chat)))
+
+
+def check_images(rows: Iterable[Mapping[str, Any]], limits: RequestLimits) -> None:
+    """Each row, or example, may have `images` and a `prompt` of messages."""
+    count = 0
+    for row in rows:
+        listed = row.get("images") or []
+        count += count_images(row.get("prompt")) + (len(listed) if isinstance(listed, list) else 1)
+    _check(400, f"images: {count} in all", count, limits, "max_request_images")
 
 
 def check_count(field: str, count: int, limits: RequestLimits) -> None:

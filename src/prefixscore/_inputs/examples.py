@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from prefixscore._errors import RowError, UsageError
+from prefixscore._inputs.images import folders_of, reading_from, with_folders
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
-from prefixscore._inputs.scan import scan_inputs
+from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._labels.asking.task import AskingTask
 from prefixscore._table.column_names import find_column, follow
 from prefixscore._table.rows import readable_rows
@@ -18,25 +19,35 @@ from prefixscore._table.task import Row, Task
 _Task = TypeVar("_Task", bound=Task[Any])
 
 
-def with_examples(task: _Task, reading: InputOptions | None = None) -> _Task:
-    """The task with its examples drawn, if it has any. They are read as the input is."""
+def with_examples(task: _Task, reading: InputOptions | None = None, *, paths: bool = True) -> _Task:
+    """The task with its examples drawn, if it has any. They are read as the input is.
+
+    Unless `paths` are allowed, examples in memory cannot name image files.
+    """
     if not (isinstance(task, AskingTask) and task.lacks_examples):
         return task
     if isinstance(task.examples, str | os.PathLike):
         given = reading or InputOptions()
         own = InputOptions(encoding=given.encoding, no_header=given.no_header)
-        rows = _in_files(task, os.fspath(task.examples), replace(own, split=task.examples_split))
+        inputs = _scanned(task, os.fspath(task.examples), replace(own, split=task.examples_split))
+        reader = with_folders(task, inputs)
+        rows = _in_files(reader, inputs)
     else:
+        reader = with_folders(task) if paths else task
         rows = _in_memory(task)
-    return task.with_examples(list(rows))
+    drawn = reader.with_examples(list(rows))
+    return reading_from(drawn, folders_of(task))  # the rows' own images lie elsewhere
 
 
-def _in_files(task: Task[Any], source: str, options: InputOptions) -> Iterator[tuple[str, Row]]:
+def _scanned(task: Task[Any], source: str, options: InputOptions) -> Inputs:
     try:
-        inputs = scan_inputs(parse_location(source), task, options=options)
+        return scan_inputs(parse_location(source), task, options=options)
     except UsageError as error:
         cause = str(error).replace("--split", "--examples-split")
         raise UsageError(f"--examples: {cause}") from None
+
+
+def _in_files(task: Task[Any], inputs: Inputs) -> Iterator[tuple[str, Row]]:
     names = input_columns(task)
     rows = (r for table in inputs.tables() for r in readable_rows(table, names, task.max_row_mb))
     for number, row in enumerate(rows):

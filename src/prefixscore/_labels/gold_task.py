@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from prefixscore._errors import UsageError
 from prefixscore._labels.gold import FORMATS, KEYS, LABELS, GoldFormat, parse_labels
 from prefixscore._options import option
-from prefixscore._table.chat_task import ChatTask
+from prefixscore._table.image_task import ImageTask
 from prefixscore._table.task import Prepared
 
 GOLD_OPTIONS = ("gold_column", "gold_format", "gold_labels")
@@ -71,7 +71,7 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GoldTask(ChatTask[Prepared]):
+class GoldTask(ImageTask[Prepared]):
     gold_column: str | None = option(None, help="The column that names the right candidate.")
     gold_format: GoldFormat = option(
         "auto", help="How gold names a candidate. auto takes the format that fits the most rows."

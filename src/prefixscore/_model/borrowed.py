@@ -15,6 +15,7 @@ import transformers
 
 from prefixscore._engine.trie.fans import Stats
 from prefixscore._errors import UsageError
+from prefixscore._images.loading import given_processor
 from prefixscore._model.checkpoint import Checkpoint
 from prefixscore._model.loader import Loader
 from prefixscore._model.model import Model
@@ -34,6 +35,7 @@ class BorrowedModel(Model):
             raise UsageError("a model in memory needs its tokenizer: pass tokenizer=")
         self._check_options(options)
         self.stats, self.options = Stats(), options
+        self._processor = given_processor(tokenizer)
         self._given_tokenizer = given_tokenizer(tokenizer, options)
         self._lock, self._lent, self._shape = threading.RLock(), False, self._shape_now()
         self._unloaded = set(vars(self)) | {"_unloaded"}

@@ -79,6 +79,23 @@ class Loader:
         load = partial(self._load_with, partial(Auto.from_pretrained, num_labels=1), "score.")
         return self.with_headroom(load, lambda whole: whole.base_model)
 
+    def vision_model(self, language: Any) -> Any:
+        """The vision tower that `language_model` leaves out, around what that gave."""
+        from transformers import AutoModelForImageTextToText as Auto
+
+        from prefixscore._model.adapter import with_adapter
+        from prefixscore._model.weights import graft, load_weights, with_one_layer
+
+        checkpoint, settings = self.checkpoint, self._settings
+        if quantization := checkpoint.quantization:
+            settings |= quantization.options(
+                checkpoint.config, self.device, self.dtype, has_room=True
+            )
+        load = partial(load_weights, Auto.from_pretrained, checkpoint, None, **settings)
+        if checkpoint.adapter:  # which may change the tower too, and needs every layer
+            return graft(with_adapter(load()[0], checkpoint.adapter), language)
+        return graft(with_one_layer(load, settings.get("config", checkpoint.config))[0], language)
+
     def with_headroom(
         self, load: Callable[[], _Loaded], part: Callable[[_Loaded], Any] = lambda whole: whole
     ) -> _Loaded:

@@ -1,11 +1,12 @@
 """What a task is given. Its parts load on first use, so that each task pays only for its own."""
 
 import os
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -14,8 +15,11 @@ from numpy.typing import NDArray
 from prefixscore._engine.drift import Drift
 from prefixscore._engine.hf.context import context_of
 from prefixscore._engine.trie.fans import Fan, Limits, Method, Stats, branch_counts
+from prefixscore._engine.trie.pictures import Picture
 from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import RowError, UsageError, check_finite, each
+from prefixscore._images.album import Album
+from prefixscore._images.loading import given_processor, open_album
 from prefixscore._model.checkpoint import Checkpoint
 from prefixscore._model.classifier import Classifier, load_value_head
 from prefixscore._model.loader import Loader
@@ -28,6 +32,7 @@ from prefixscore._text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import torch
 
+    from prefixscore._engine.choose.sight import Trial
     from prefixscore._engine.engine import Engine
 
 _Kept = TypeVar("_Kept")
@@ -39,10 +44,12 @@ class Model:
     job_began: datetime | None = None
     """The time that chat templates print, so that all the parts of a job agree."""
     _last_chat: Chat | None = None
+    _processor: Any = None
+    """One that was given in place of the checkpoint's own."""
 
     def __init__(self, options: ModelOptions, tokenizer: Any = None) -> None:
         """`tokenizer` is a name, a folder or an object, which replaces the checkpoint's own."""
-        self.stats = Stats()
+        self.stats, self._processor = Stats(), given_processor(tokenizer)
         self._open(Loader(Checkpoint(options, given_tokenizer(tokenizer, options)), options))
 
     def _open(self, loader: Loader) -> None:
@@ -84,6 +91,18 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return self.checkpoint.tokenizer
 
+    @property
+    def album(self) -> Album:
+        """It raises `UsageError` if the model takes no images."""
+        if self.kind.is_classifier and not self.kind.value_head:
+            raise UsageError(f"{self.checkpoint.name} is a classifier, and takes no images here")
+        options = self.options.processor_options
+        return self.keep(Album, lambda: open_album(self.checkpoint, options, self._processor))
+
+    @property
+    def has_met_images(self) -> bool:
+        return Album in self._kept
+
     def encode(
         self, rows: Iterable[tuple[str, Sequence[str]] | RowError]
     ) -> Iterator[rule.EncodedRow | RowError]:
@@ -108,7 +127,7 @@ class Model:
     def keep(self, key: Hashable, load: Callable[[], _Kept]) -> _Kept:
         """What a task loads for this model, loaded once. Tasks hold no state of their own."""
         if key not in self._kept:
-            self._kept[key] = load()
+            self._kept.setdefault(key, load())  # another thread may have been faster
         return self._kept[key]
 
     def memo(self, key: Hashable, empty: Callable[[], _Kept]) -> _Kept:
@@ -144,18 +163,29 @@ class Model:
         with self.checkpoint.loading("classification head"):
             return Classifier.of(module, engine, self.drift)
 
-    def classified(self, paths: Sequence[Tokens]) -> list[Fan]:
+    def classified(self, paths: Sequence[Tokens], pictures: Sequence[Picture] = ()) -> list[Fan]:
         """The paths as the classification head reads them: up to the last token that is no pad."""
         pad = getattr(self.checkpoint.config.get_text_config(), "pad_token_id", None)
         pad = None if self.kind.value_head else pad  # a value head reads the very last
         ends = (np.flatnonzero(path != pad).max(initial=0) + 1 for path in paths)
-        return [Fan.to_last(path[:end]) for path, end in zip(paths, ends, strict=True)]
+        return [Fan.to_last(path[:end], pictures) for path, end in zip(paths, ends, strict=True)]
 
     def _start_engine(self, module: Any) -> "Engine":
         self.running, self.drift = self.loader.start_engine(module, self.stats)
         backbone = self.running.backbone
         self.limits = Limits(backbone.context, backbone.vocabulary, backbone.placeholders)
+        self.running.load_vision = partial(_load_vision, weakref.proxy(self), module)
         return self.running
+
+
+def _load_vision(model: Model, language: Any) -> tuple[Any, "Trial"]:
+    from prefixscore._engine.choose.sight import Trial
+
+    trial, whole = Trial(*model.album.trial()), language
+    if model.loader.owns_weights:
+        with model.checkpoint.loading("vision tower"):
+            whole = model.loader.vision_model(language)
+    return whole, trial
 
 
 def _by_candidate(row: rule.EncodedRow, totals: np.ndarray) -> NDArray[np.float64]:
@@ -167,7 +197,7 @@ def _by_candidate(row: rule.EncodedRow, totals: np.ndarray) -> NDArray[np.float6
 
 class _LoadedTokenizer(Model):
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = Tokenizer(tokenizer)
+        self.tokenizer, self._kept = Tokenizer(tokenizer), {}
 
 
 def tokenizer_only(tokenizer: Any) -> Model:

@@ -1,5 +1,6 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from prefixscore._engine.trie.fans import Compile
 from prefixscore._errors import UsageError
@@ -43,6 +44,9 @@ class ModelOptions(Options):
         minimum=0,
         help="MiB for prompts kept across batches; 0 turns that off. "
         "Default: a fifth of the free memory, and on a CPU 512 at most.",
+    )
+    processor_options: Mapping[str, Any] | None = option(
+        None, help="For the model's image processor, such as do_image_splitting=false. Repeatable."
     )
 
     def __post_init__(self) -> None:

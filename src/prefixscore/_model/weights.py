@@ -95,6 +95,36 @@ def empty_other_media(module: Any) -> None:
         weight.data = weight.new_empty(0)
 
 
+def with_one_layer(load: Callable[..., Any], config: Any) -> Any:
+    """What `load` gives for this config, if it can with only one of its language model's layers.
+
+    The engine has those already, and a second copy may not fit beside them.
+    """
+    with suppress(Exception):
+        short = deepcopy(config)
+        short.get_text_config().num_hidden_layers = 1
+        return load(config=short)
+    return load(config=deepcopy(config))
+
+
+def graft(whole: Any, language: Any) -> Any:
+    """Make the body and the head of `language` those of the vision-language model `whole`."""
+    own, body = find_body(whole), find_body(language)
+    if whole.config.get_text_config() is whole.config:
+        raise ValueError("its vision tower needs a package that is not installed, such as timm")
+    if type(own) is not type(body):
+        raise ValueError(f"it reads images with a {type(own).__name__}, and text with another")
+    parts = {own: body, whole.get_output_embeddings(): language.get_output_embeddings()}
+    names = {name: parts[part] for name, part in whole.named_modules() if part in parts}
+    for name in names:
+        whole.set_submodule(name, torch.nn.Module())  # so that only the tower is moved
+    whole.to(language.device)
+    for name, part in names.items():
+        whole.set_submodule(name, part)
+    whole.config.text_config = body.config
+    return whole.eval()
+
+
 def some(names: Collection[str]) -> str:
     listed = ", ".join(sorted(names)[:_NAMED])
     return listed if len(names) <= _NAMED else f"{listed} and {len(names) - _NAMED} more"

@@ -6,6 +6,7 @@ Only the columns that a task reads go through Arrow, so the others come back unt
 import json
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow as pa
 from prefixscore._errors import UsageError, reworded
 from prefixscore._table.cells import as_python
 from prefixscore._table.column_names import find_column
-from prefixscore._table.rows import BYTES, JSON_TEXT
+from prefixscore._table.rows import JSON_TEXT, lending
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Task
 from prefixscore._text.template import is_media
@@ -113,16 +114,18 @@ def _added(
     by_text = {str(name): name for name in names}
     reads = input_columns(task.for_columns(by_text))
     used = {found[0] for name in reads if (found := find_column(name, by_text))}
-    texts = {
-        name: [_as_json(cell, from_arrow) for cell in _listed(name, cells(by_text[name]))]
-        for name in used or list(by_text)[:1]
-    }
-    if len(lengths := {len(column) for column in texts.values()}) > 1:
+    listed = {name: _listed(name, cells(by_text[name])) for name in used or list(by_text)[:1]}
+    if len(lengths := {len(column) for column in listed.values()}) > 1:
         raise UsageError(f"the columns {', '.join(map(repr, sorted(used)))} differ in length")
     nothing = [None] * max(lengths, default=0)
     schema = pa.schema(pa.field(name, pa.large_string(), metadata=JSON_TEXT) for name in by_text)
-    table = pa.table([texts.get(name, nothing) for name in by_text], schema=schema)
-    return run(table).drop_columns(list(by_text))
+    with lending() as lend:
+        default = partial(_without_json_type, lend)
+        texts = {
+            n: [_as_json(cell, from_arrow, default) for cell in own] for n, own in listed.items()
+        }
+        table = pa.table([texts.get(name, nothing) for name in by_text], schema=schema)
+        return run(table).drop_columns(list(by_text))
 
 
 def _listed(name: str, column: Any) -> Any:
@@ -134,7 +137,7 @@ def _listed(name: str, column: Any) -> Any:
     return column.to_pylist() if hasattr(column, "to_pylist") else column
 
 
-def _as_json(cell: Any, from_arrow: bool) -> str:
+def _as_json(cell: Any, from_arrow: bool, default: Callable[[object], object]) -> str:
     """Columns mostly come from Arrow, whose structs give each row the fields of all the others."""
 
     def plain(value: Any) -> Any:
@@ -145,13 +148,11 @@ def _as_json(cell: Any, from_arrow: bool) -> str:
             return {k: plain(v) for k, v in value.items() if v is not None or not from_arrow}
         return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
-    return json.dumps(plain(cell), default=_without_json_type)
+    return json.dumps(plain(cell), default=default)
 
 
-def _without_json_type(value: object) -> object:
-    if isinstance(value, bytes | bytearray):
-        return {BYTES: value.decode("latin-1")}
-    if is_media(value):  # a PIL image, whose text is only its address
-        return {BYTES: ""}
+def _without_json_type(lend: Callable[[object], object], value: object) -> object:
+    if is_media(value):  # bytes, or a PIL image
+        return lend(value)
     pandas = sys.modules.get("pandas")
     return None if pandas and (value is pandas.NA or value is pandas.NaT) else str(value)

@@ -3,11 +3,13 @@
 Every task that takes such rows reads them here.
 """
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prefixscore._errors import RowError
+from prefixscore._images.cells import with_marks_first
 from prefixscore._table.cells import as_text, is_absent
 from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.task import Row
@@ -19,6 +21,7 @@ CONVERSATIONS = ("messages", "conversations")
 BACKGROUND = (TOOLS, SYSTEM, HISTORY)
 """What comes before a row's prompt, in that order."""
 MEDIA = ("images", "videos", "audios")
+_TAG = "<image>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +34,12 @@ class Background:
     def of(row: Row, placed: Collection[str] = ()) -> "Background":
         """The columns that are `placed` have been given another use."""
         if media := filled(row, MEDIA, placed):
-            raise RowError(f"not text: the row has {media[0]}, and only text can be scored")
+            way = (
+                "which only --image-column shows"
+                if media[0] == "images"
+                else "which cannot be scored"
+            )
+            raise RowError(f"not text: the row has {media[0]}, {way}")
         cells = {name: row[name] for name in filled(row, BACKGROUND, placed)}
         system = as_text(cells[SYSTEM], SYSTEM) if SYSTEM in cells else None
         return Background(system, _history(cells.get(HISTORY, [])), cells.get(TOOLS))
@@ -62,6 +70,25 @@ def filled(row: Row, names: Sequence[str], placed: Collection[str] = ()) -> list
     """Those of the columns that hold something in this row, and are not `placed`."""
     cells = ((name, row.get(name)) for name in names if name not in placed)
     return [name for name, cell in cells if not (is_absent(cell) or cell in ([], (), "[]"))]
+
+
+def with_images(messages: Sequence[Message], marks: Sequence[str]) -> list[Message]:
+    """Each image goes where LlamaFactory's layouts have an `<image>`, or else before the text."""
+    asked = [message for message in messages if message["role"] != "assistant"]
+    tags = sum(text_of(message).count(_TAG) for message in asked) if marks else 0
+    if not tags:
+        return with_marks_first(list(messages), marks)
+    if tags != len(marks):
+        raise RowError(
+            f"bad prompt: it has {tags} {_TAG} tags, but the row has {len(marks)} images"
+        )
+    left = iter(marks)
+    return [
+        message | {"content": re.sub(_TAG, lambda _: next(left), text_of(message))}
+        if message["role"] != "assistant"
+        else message
+        for message in messages
+    ]
 
 
 def input_of(row: Row, placed: Collection[str] = ()) -> str | None:

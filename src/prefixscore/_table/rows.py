@@ -1,8 +1,9 @@
 """Table cells as the Python values that users wrote."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -15,13 +16,30 @@ from prefixscore._text.nested import parse_nested
 JSON_TEXT = {b"prefixscore.encoding": b"json"}
 """Field metadata of a column whose values have no single Arrow type, and are held as JSON."""
 
-BYTES = "\0bytes"
-"""The key of an object that stands for bytes in such a column, as Latin-1 text."""
+_LENT = "\0lent"
+_lent: dict[str, object] = {}
 
 READ_ERROR = "__prefixscore_read_error__"
 """A column in which a reader says why it could not read a row."""
 
 _ROWS_AT_ONCE = 256
+
+
+@contextmanager
+def lending() -> Iterator[Callable[[object], object]]:
+    """Gives a JSON value that stands for an object, such as an image, until the block ends."""
+    keys = []
+
+    def lend(value: object) -> object:
+        keys.append(uuid.uuid4().hex)
+        _lent[keys[-1]] = value
+        return {_LENT: keys[-1]}
+
+    try:
+        yield lend
+    finally:
+        for key in keys:
+            del _lent[key]
 
 
 def read_rows(table: pa.Table, names: Iterable[str]) -> list[dict[str, Any]]:
@@ -75,11 +93,11 @@ def _values(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
     return [_plain(value, field.type) for value in values] if _has_keys(field.type) else values
 
 
-def _or_bytes(value: dict[str, Any]) -> Any:
-    return value[BYTES].encode("latin-1", "replace") if isinstance(value.get(BYTES), str) else value
+def _or_lent(value: dict[str, Any]) -> Any:
+    return _lent.get(str(value[_LENT]), value) if _LENT in value else value
 
 
-_from_json = json.JSONDecoder(object_hook=_or_bytes).decode
+_from_json = json.JSONDecoder(object_hook=_or_lent).decode
 
 
 def _has_keys(kind: pa.DataType) -> bool:

@@ -17,6 +17,7 @@ from prefixscore._table.schema import added_schema, check_columns, fitted_to, in
 from prefixscore._table.task import Task
 
 _TOKENS_PER_CALL = 1 << 19
+_IMAGE_BYTES_PER_CALL = 32 << 20
 
 
 def run_table(task: Task[Any], model: Model, table: pa.Table, schedule: Schedule) -> pa.Table:
@@ -51,16 +52,18 @@ def prepared_rows(task: Task[Any], model: Model, table: pa.Table) -> Iterator[An
 
 
 def _calls(task: Task[Any], model: Model, table: pa.Table, failures: dict[int, RowError]) -> Calls:
-    batch, size = [], 0
+    batch, size, held = [], 0, dict[int, int]()
     for index, row in enumerate(prepared_rows(task, model, table)):
         if isinstance(row, RowError):
             failures[index] = row
             continue
         batch.append(row)
         size += row.size
-        if size >= _TOKENS_PER_CALL:
+        for fan in getattr(row, "fans", ()) if model.has_met_images else ():
+            held = {picture.number: picture.held_bytes for picture in fan.pictures} | held
+        if size >= _TOKENS_PER_CALL or (held and sum(held.values()) >= _IMAGE_BYTES_PER_CALL):
             yield partial(_run, task, model, batch)
-            batch, size = [], 0
+            batch, size, held = [], 0, {}
     if batch:
         yield partial(_run, task, model, batch)
 

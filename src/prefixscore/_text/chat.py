@@ -18,6 +18,7 @@ from os.path import commonprefix
 from string import ascii_letters
 from typing import Any
 
+from prefixscore._engine.trie.pictures import Picture
 from prefixscore._errors import RowError, reworded
 from prefixscore._text.messages import Message, parse_messages, text_of
 from prefixscore._text.nested import parse_nested
@@ -45,6 +46,7 @@ class Slot:
     prompt: str
     end: str
     warnings: tuple[str, ...] = ()
+    pictures: Sequence[Picture] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Chat:
     def messages(self, prompt: object) -> list[Message]:
         first = [] if self.system is None else [{"role": "system", "content": self.system}]
         return [*first, *parse_messages(prompt)]
+
+    def pictures(self, messages: Sequence[Message]) -> Sequence[Picture]:
+        """The images that are written out in what it renders of these messages."""
+        return ()
 
     def renderer(self, messages: Sequence[Message], tools: object) -> Callable[..., str]:
         """Renders messages with these roles. Raises if the template would lose one of them."""
@@ -168,10 +174,15 @@ class Chat:
     ) -> str:
         def shaped(message: Message) -> Message:
             calls = (with_arguments_as(c, text=self._pastes_arguments) for c in _calls(message))
-            content = _as_parts(message) if parts else text_of(message)
+            own = message["content"]
+            texts = [own] if isinstance(own, str) else own
+            content = self._parts(texts) if parts else text_of(message)
             return _with_calls(message, calls) | {"content": content}
 
         return self._apply(list(map(shaped, messages)), tools, **options)
+
+    def _parts(self, texts: Sequence[str]) -> list[dict[str, str]]:
+        return [{"type": "text", "text": text} for text in texts]
 
     def _apply(self, messages: Sequence[Message], tools: object, **options: Any) -> str:
         # A template may raise anything.
@@ -201,13 +212,6 @@ def _marked(message: Message, number: int) -> Message:
     calls = enumerate(_calls(message))
     named = (with_fields(call, name=MARKER.format(f"{number}call{n}")) for n, call in calls)
     return _with_calls(message, named) | {"content": MARKER.format(number)}
-
-
-def _as_parts(message: Message) -> list[dict[str, str]]:
-    content = message["content"]
-    return [
-        {"type": "text", "text": t} for t in ([content] if isinstance(content, str) else content)
-    ]
 
 
 def _parse_tools(cell: object) -> object:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from os.path import commonprefix
 
+from prefixscore._engine.trie.pictures import Picture
 from prefixscore._errors import RowError
 from prefixscore._text.chat import MARKER, Chat
 from prefixscore._text.messages import Message, text_of
@@ -24,6 +25,7 @@ class Conversation:
     replies: dict[int, tuple[int, int]]
     """By the number of each assistant's message, the span of what it says and its end of turn."""
     warnings: tuple[str, ...] = ()
+    pictures: Sequence[Picture] = ()
 
     def from_character(self, start: int) -> "Conversation":
         spans = {number: (a - start, b - start) for number, (a, b) in self.replies.items()}
@@ -55,7 +57,7 @@ def render_conversation(chat: Chat, messages: Sequence[Message], tools: object) 
         elif (found := text.find(chat.end_of_earlier_turn, end)) >= 0:
             end = found + len(chat.end_of_earlier_turn)
         replies[number] = start, end
-    return Conversation(text, replies, chat.unused(tools))
+    return Conversation(text, replies, chat.unused(tools), chat.pictures(messages))
 
 
 def _marked(message: Message, number: int) -> Message:

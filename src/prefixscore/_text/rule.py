@@ -8,6 +8,7 @@ from numbers import Integral
 import numpy as np
 
 from prefixscore._engine.trie.fans import Fan, Limits
+from prefixscore._engine.trie.pictures import Picture, numbered
 from prefixscore._engine.trie.ragged import NO_TOKENS, Indices, Ragged, Tokens, common_prefix
 from prefixscore._errors import RowError, each
 from prefixscore._text.doubts import Doubts
@@ -27,6 +28,8 @@ class TextRow:
     warnings: tuple[str, ...] = ()
     dropped: int = 0
     """The characters that were cut from a huge text, before it was tokenised."""
+    pictures: Sequence[Picture] = ()
+    """The images that are written out in the prompt."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -102,7 +105,8 @@ def encode_rows(
         except RowError as error:
             row = error
         waiting.append(row)
-        if joins.characters >= _CHARACTERS_AT_ONCE or len(waiting) >= _ROWS_AT_ONCE:
+        is_full = joins.characters >= _CHARACTERS_AT_ONCE or len(waiting) >= _ROWS_AT_ONCE
+        if is_full or (isinstance(row, TextRow) and row.pictures):  # whose pixels take megabytes
             yield from _encode_together(tokenizer, joins, waiting)
             joins, waiting = Joins(tokenizer), []
     yield from _encode_together(tokenizer, joins, waiting)
@@ -145,7 +149,7 @@ def bound(
         return row
     longest = max(row.candidates, key=len)
     tokenizer.refuse_huge(longest, context, f"candidate {row.candidates.index(longest)}")
-    if not cut:
+    if not cut or row.pictures:
         tokenizer.refuse_huge(row.prompt, context, "the prompt")
     elif found := tokenizer.excess(row.prompt, context, at_end=True):
         opener = "" if tokenizer.opener is None else tokenizer.speller.alone(tokenizer.opener)
@@ -167,7 +171,9 @@ def fit_model(tokenizer: Tokenizer, row: EncodedRow, limits: Limits, *, cut: boo
             raise RowError(sizes + culprit * (len(stem) < context and len(row.starts) > 1))
         if excess > len(stem) - max(kept, 1):
             raise RowError(f"{sizes}, and cutting the prompt would not be enough{culprit}")
-        fan = Fan(np.concatenate([stem[:kept], stem[kept + excess :]]), row.fan.branches)
+        if stem[kept : kept + excess].min() < 0:
+            raise RowError(f"{sizes}, and cutting the prompt would cut an image")
+        fan = replace(row.fan, stem=np.concatenate([stem[:kept], stem[kept + excess :]]))
         earlier = f"{row.dropped} characters and " if row.dropped else ""
         warning = f"truncated: {earlier}{excess} tokens were cut from the start of the prompt"
         row = replace(row, fan=fan, warnings=(*row.warnings, warning))
@@ -220,6 +226,8 @@ def _encode_together(
             branchings[fork] = branching, Doubts(tokenizer, texts, branching.branches)
         branching, doubts = branchings[fork]
         fan, warnings = _opened(tokenizer, start, branching), doubts.after(row.prompt)
+        if row.pictures:
+            fan = Fan(numbered(fan.stem, row.pictures), fan.branches, pictures=row.pictures)
         borrowed = not (len(start) or len(branching.shared))
         return EncodedRow(
             fan, branching.starts, row.candidates, row.warnings + warnings, row.dropped, borrowed

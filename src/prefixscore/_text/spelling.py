@@ -8,6 +8,8 @@ from typing import Any
 
 BROKEN = "\ufffd"
 """What a decoder writes for part of a character."""
+IMAGE = "\ufffc"
+"""What stands for one of an image's tokens."""
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -23,6 +25,8 @@ class Speller:
         """SentencePiece opens a text, and what follows a special token, with a space of its own."""
 
     def alone(self, token: int) -> str:
+        if token < 0:
+            return IMAGE
         if token not in self._alone:
             self._alone[token] = self._decode([token]).removeprefix(self._anchor_text)
         return self._alone[token]

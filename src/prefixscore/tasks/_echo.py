@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.pictures import Picture, numbered
 from prefixscore._engine.trie.ragged import Ragged, Tokens, common_prefix
 from prefixscore._errors import RowError, check_finite, each
 from prefixscore._model import Model
-from prefixscore._table.chat_task import TOOLS, ChatTask
+from prefixscore._table.chat_task import TOOLS
+from prefixscore._table.image_task import ImageTask
 from prefixscore._table.task import Row
 from prefixscore._text import rule
 from prefixscore._text.messages import parse_messages
@@ -42,12 +44,14 @@ class Prompt:
     known: int
     """The places that need not be read: `earlier` has them, or they are not echoed."""
     earlier: Reading | None
+    pictures: Sequence[Picture] = ()
 
     @property
     def fan(self) -> Fan:
         # Any token will do at the end, where only the likeliest ones are of use.
         targets = np.append(self.tokens[self.known + 1 :], 0).astype(np.int32)
-        return Fan(self.tokens[: self.known + 1], Ragged.of([targets]), last_is_fed=False)
+        stem, branches = self.tokens[: self.known + 1], Ragged.of([targets])
+        return Fan(stem, branches, last_is_fed=False, pictures=self.pictures)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +69,7 @@ class EchoRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EchoTask(ChatTask[EchoRequest]):
+class EchoTask(ImageTask[EchoRequest]):
     """A row has `prompts` or `messages`. `run` gives each row's readings, which are no table."""
 
     echo: bool = False
@@ -77,21 +81,28 @@ class EchoTask(ChatTask[EchoRequest]):
     def result_fields(self) -> list[pa.Field]:
         return []
 
+    def message_columns(self) -> list[str]:
+        return ["messages"]
+
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[EchoRequest | RowError]:
         def request(row: Row) -> EchoRequest:
+            pictures: Sequence[Picture] = ()
             if "messages" in row:
                 self._check_template(model, "a chat")
-                chat = self._chat(model)
+                row, _, images = self.marked(row)
+                chat = self._chat_about(model, images)
                 if unused := chat.unused(row.get(TOOLS)):  # a completion has no warnings
                     raise RowError(unused[0])
-                text = chat.slot(row["messages"], row.get(TOOLS)).prompt
+                slot = chat.slot(row["messages"], row.get(TOOLS))
+                text, pictures = slot.prompt, slot.pictures
                 # A space that a template writes before the reply is part of its first token.
                 is_begun = parse_messages(row["messages"])[-1]["role"] == "assistant"
                 given = [text if is_begun else text.removesuffix(" ")]
             else:
                 given = row["prompts"]
             recent = [r for r in list(_recent(model)) if r.top.shape[2] >= self.top]
-            return EchoRequest([self._prompt(model, one, recent) for one in given], self.top)
+            prompts = [self._prompt(model, one, pictures, recent) for one in given]
+            return EchoRequest(prompts, self.top)
 
         return each(request, rows)
 
@@ -112,7 +123,13 @@ class EchoTask(ChatTask[EchoRequest]):
 
         return list(each(readings, rows))
 
-    def _prompt(self, model: Model, given: str | list[int], recent: list[Reading]) -> Prompt:
+    def _prompt(
+        self,
+        model: Model,
+        given: str | list[int],
+        pictures: Sequence[Picture],
+        recent: list[Reading],
+    ) -> Prompt:
         tokenizer, context = model.tokenizer, model.limits.context
         if isinstance(given, str):
             tokenizer.refuse_huge(given, context, "the prompt")
@@ -122,10 +139,11 @@ class EchoTask(ChatTask[EchoRequest]):
         if not len(tokens):
             raise RowError("empty prompt: it has no tokens")
         rule.check_length(len(tokens), context)
+        tokens = numbered(tokens, pictures) if pictures else tokens
         rule.check_tokens(Fan.to_last(tokens), model.limits)
         text = given if isinstance(given, str) else None
         if not self.echo:
-            return Prompt(tokens, text, len(tokens) - 1, None)
+            return Prompt(tokens, text, len(tokens) - 1, None, pictures)
         earlier = max(recent, key=lambda r: common_prefix(r.tokens, tokens), default=None)
         known = max(common_prefix(earlier.tokens, tokens) - 1, 0) if earlier else 0
         return Prompt(tokens, text, known, earlier)

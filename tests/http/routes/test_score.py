@@ -132,7 +132,8 @@ def test_chat_and_the_other_options_and_a_byte_order_mark(client, scorer):
 
 
 def test_every_option_of_the_scorer_is_a_field():
-    assert set(inspect.signature(Scorer.score).parameters) - set(ScoreBody.model_fields) == {"self"}
+    others = set(inspect.signature(Scorer.score).parameters) - set(ScoreBody.model_fields)
+    assert others == {"self", "image_root", "max_images", "max_megapixels"}  # the server's to set
 
 
 @pytest.mark.parametrize("baseline", ["It is", "", r"{prompt} \times"])

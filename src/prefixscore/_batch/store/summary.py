@@ -150,4 +150,6 @@ def _work_lines(totals: Totals) -> list[Line]:
         paths, cached = totals.tokens["path_tokens"], totals.tokens["cached_tokens"]
         saved = f"{computed:,} computed ({paths / computed:.1f} times fewer)"
         lines.append(("Tokens", f"{paths:,} in paths, {saved}, {cached:,} from the cache"))
+    if images := totals.tokens["encoded_images"]:
+        lines.append(("Images", f"{images:,} encoded"))
     return [*lines, ("Hint", totals.hint)] if totals.hint else lines

@@ -12,6 +12,7 @@ from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.summary import aligned
 from prefixscore._cli.batch import Input, run_batch
 from prefixscore._errors import RunError, UsageError
+from prefixscore._inputs.images import with_folders
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
 from prefixscore._model import ModelOptions
@@ -41,7 +42,7 @@ def fit(
     stored = OutputFolder(parse_location(vectors))
     _check_free(folder, stored, overwrite=job.overwrite)
     inputs = scan_inputs(parse_location(source), task, stored.location, options=job)
-    settled, gold = settle(inputs.tables(), task)
+    settled, gold = settle(inputs.tables(), with_folders(task, inputs))
     run_batch(source, vectors, model, settled, job)
     if job.preview:
         return
@@ -79,6 +80,8 @@ def _fit_head(
     with folder.locked():
         if refit or not _holds_head_of(folder, origin):
             backbone = {name: getattr(manifest, name) for name in _BACKBONE}
+            if options := manifest.settings.get("processor_options"):
+                backbone["processor_options"] = options
             files = fitted_files(_parts(vectors, manifest), task, backbone, origin)
             folder.remove([DESCRIPTION])  # so that a crash leaves no head that is half new
             for name, content in files.items():

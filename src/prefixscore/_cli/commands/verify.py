@@ -12,6 +12,7 @@ import typer
 from prefixscore._batch.store.summary import aligned, method_lines
 from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.examples import with_examples
+from prefixscore._inputs.images import with_folders
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.options import InputOptions
 from prefixscore._inputs.scan import scan_inputs
@@ -44,6 +45,7 @@ def verify(
         task = with_examples(task, reading)
         reading = reading if reading.sample else replace(reading, limit=reading.limit or rows)
         inputs = scan_inputs(parse_location(source), task, options=reading)
+        task = with_folders(task, inputs)
         table = pa.concat_tables(inputs.tables())
     task = task.for_columns(table.column_names)
     _compare(model, replace(task, top_k=None), table)

@@ -12,6 +12,8 @@ from prefixscore._table.task import Task
 
 _MOST_UNKNOWN_FIELDS = 16
 
+Images = Annotated[list[str] | None, Field(description="data: URLs, shown before the text.")]
+
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")

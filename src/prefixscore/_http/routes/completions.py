@@ -139,7 +139,8 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         if body.top_logprobs and not body.logprobs:
             raise HTTPException(400, "top_logprobs: it needs logprobs to be true")
         sizes.check_messages("messages", body.messages, limits)
-        task = EchoTask(top=body.top_logprobs or 1, chat_options=body.chat_template_kwargs)
+        options = {"chat_options": body.chat_template_kwargs, **limits.of_images}
+        task = EchoTask(top=body.top_logprobs or 1, **options)
         messages = [
             m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages
         ]

@@ -1,9 +1,11 @@
 """Typed decisions over HTTP, whatever shape a route gives them."""
 
+import itertools
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Depends, Request
 from pydantic import SkipValidation
@@ -15,7 +17,9 @@ from prefixscore._http.batcher import Job
 from prefixscore._http.models import ServedModel
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.scorer import ServedScorer
+from prefixscore._images.cells import RowImages
 from prefixscore._labels.asking.letters import order_count
+from prefixscore._table.cells import is_absent
 from prefixscore._table.task import Result
 from prefixscore.tasks import DecideTask
 from prefixscore.tasks._decide.questions import MULTI, Question, parse_questions, parse_state
@@ -23,6 +27,16 @@ from prefixscore.tasks._decide.questions import MULTI, Question, parse_questions
 # The task checks these values itself, so that its messages are the same everywhere.
 Content = SkipValidation[str | dict[str, Any] | list[Any]]
 _OPTION_FIELDS = ("options", "levels", "criteria", "choices")
+
+
+class About(NamedTuple):
+    """One state and its questions."""
+
+    state: Any
+    questions: Any
+    images: Sequence[str] = ()
+    places: Sequence[str] = ()
+    """For each image, the text that stands for it in the state or a question, if any does."""
 
 
 @dataclass(frozen=True)
@@ -50,30 +64,36 @@ def counting_options(limits: RequestLimits) -> Any:
 
 
 async def decide(
-    served: ServedModel, asked: Mapping[str, tuple[Any, Any]], limits: RequestLimits, **options: Any
+    served: ServedModel, asked: Mapping[str, About], limits: RequestLimits, **options: Any
 ) -> Decided:
     """Answer each state's questions. An error begins with the state's key.
 
     The `options` replace those of the server's task.
     """
     sizes.check_messages("examples", options.get("examples"), limits)
+    rows = [*(about._asdict() for about in asked.values()), *options.get("examples", ())]
+    sizes.check_images(rows, limits)
+    if any(row.get("images") for row in rows):
+        options |= limits.of_images
     jobs: dict[str, Job] = {}
 
     def prepare(scorer: ServedScorer) -> list[Job]:
-        states, characters = {}, 0
+        states, characters = dict[str, About](), 0
         # With examples, a task writes its questions out, so their size is checked first.
         wording = {name: own for name, own in options.items() if name not in ("examples", "shots")}
         usual, examples = served.decider.for_one_call(None, **wording), options.get("examples", [])
-        count = partial(_characters, usual, len(examples), sizes.length_of(examples))
-        for place, (given_state, given_questions) in asked.items():
+        count = partial(_characters, usual, len(examples), sizes.length_without_images(examples))
+        for place, about in asked.items():
             with reworded(place, RowError, to=RowError):
-                state, questions = parse_state(given_state), parse_questions(given_questions)
+                about = _with_images_placed(about, limits) if about.places else about
+                state = "" if about.images and is_absent(about.state) else parse_state(about.state)
+                questions = parse_questions(about.questions)
             characters += sum(count(len(state), question) for question in questions)
             sizes.check_characters("questions", characters, limits)
-            states[place] = state
-        for place in sorted(states, key=lambda key: -len(states[key])):  # the likeliest to fail
-            row = {"state": states[place], "questions": asked[place][1]}
-            task = served.decider.for_one_call(row["questions"], **options)
+            states[place] = about._replace(state=state)
+        for place in sorted(states, key=lambda key: -len(states[key].state)):  # likeliest to fail
+            row = states[place]._asdict()
+            task = served.decider.for_one_call(row["questions"], row["images"], **options)
             with reworded(place, RowError, to=RowError):
                 request = or_raise(*scorer.prepare(task, [row]))
             jobs[place] = Job(served.decider, request, request.fans)
@@ -81,6 +101,34 @@ async def decide(
 
     decisions, tokens = await served.answer(prepare)
     return Decided(decisions, tokens, sum(job.cost for job in jobs.values()))
+
+
+def _with_images_placed(about: About, limits: RequestLimits) -> About:
+    """With each image's mark wherever its placeholder stands."""
+    images = RowImages(**limits.of_images, read=None)
+    marks = dict(zip(about.places, map(images.mark_of, about.images), strict=True))
+    pattern = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))))
+    uses = itertools.count(1)
+
+    def mark(found: re.Match[str]) -> str:
+        if next(uses) > limits.max_request_images:
+            raise RowError("too many images: their placeholders pass --max-request-images")
+        return marks[found[0]]
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {placed(key): placed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(placed, value))
+        return pattern.sub(mark, value) if isinstance(value, str) else value
+
+    for question in about.questions:
+        for listed in (question.get(name) for name in _OPTION_FIELDS):
+            described = list(listed.values()) if isinstance(listed, dict) else listed
+            if placed(described) != described:
+                raise RowError("bad question: an option is a reply, so it cannot hold an image")
+    questions = [one | {"question": placed(one["question"])} for one in about.questions]
+    return about._replace(state=placed(about.state), questions=questions)
 
 
 def _characters(task: DecideTask, shots: int, solved: int, state: int, question: Question) -> int:

@@ -10,8 +10,8 @@ from typing_extensions import TypedDict
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
-from prefixscore._http.routes.bodies import Asking, Lenient, example
-from prefixscore._http.routes.decisions import Content, counting_options, decide
+from prefixscore._http.routes.bodies import Asking, Images, Lenient, example
+from prefixscore._http.routes.decisions import About, Content, counting_options, decide
 from prefixscore.tasks import DecideTask
 
 
@@ -28,6 +28,7 @@ class Question(TypedDict, total=False):
 class Asked(Lenient):
     id: str | int | None = None
     state: Content | None = None
+    images: Images = None
     questions: list[SkipValidation[Question]] | None = None
 
 
@@ -77,11 +78,13 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         """A distribution for each typed question about a state."""
         began = time.perf_counter()
         served = catalog.find(body.model)
-        if body.requests and (body.state is not None or body.questions is not None):
+        if body.requests and (body.state is not None or body.questions is not None or body.images):
             raise HTTPException(400, "requests: give either this, or state and questions")
         requests = body.requests or [body]
         asked = {
-            f"requests.{index}: " if body.requests else "": (request.state, request.questions)
+            f"requests.{index}: " if body.requests else "": About(
+                request.state, request.questions, request.images or ()
+            )
             for index, request in enumerate(requests)
         }
         common = body.unknown_fields(DecideTask) if body.requests else []

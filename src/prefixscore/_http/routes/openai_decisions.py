@@ -1,5 +1,6 @@
 """POST /v1/decisions: typed decisions in the shape that the openai package sends and reads."""
 
+import uuid
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, HTTPException
@@ -12,7 +13,7 @@ from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.routes.bodies import Body, Strict, example
-from prefixscore._http.routes.decisions import confidence, counting_options, decide
+from prefixscore._http.routes.decisions import About, confidence, counting_options, decide
 from prefixscore.tasks._decide.questions import Answer
 
 Parts = str | list[dict[str, Any]]
@@ -64,10 +65,15 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     async def decisions(body: DecisionsBody) -> DecisionsReply:
         """The decisions of /api/evaluate, for the openai package."""
         served = catalog.find(body.model)
-        questions = [_our_question(number, asked) for number, asked in enumerate(body.questions)]
+        images: dict[str, Any] = {}
+        questions = [
+            _our_question(number, asked, images) for number, asked in enumerate(body.questions)
+        ]
         if isinstance(body.input, list):
             sizes.check_messages("input", body.input, limits)
-        decided = await decide(served, {"": (_state(body.input), questions)}, limits)
+        state = _state(body.input, images)
+        about = About(state, questions, [*images.values()], [*images])
+        decided = await decide(served, {"": about}, limits)
         [made], given = decided.decisions, decided.input_tokens
         reply: DecisionsReply = {
             "model": served.name,
@@ -90,13 +96,13 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     return router
 
 
-def _state(given: Parts) -> object:
+def _state(given: Parts, images: dict[str, Any]) -> object:
     """A lone message from the user is its text. Any other list is shown to the model as JSON."""
     if isinstance(given, str):
         return given
     items = [
         {
-            key: _text(v, f"input.{n}") if key in ("content", "output") else v
+            key: _text(v, f"input.{n}", images) if key in ("content", "output") else v
             for key, v in item.items()
         }
         for n, item in enumerate(given)
@@ -104,11 +110,16 @@ def _state(given: Parts) -> object:
     return items[0].get("content") if [item.get("role") for item in items] == ["user"] else items
 
 
-def _text(parts: object, place: str) -> object:
+def _text(parts: object, place: str, images: dict[str, Any]) -> object:
+    """An image goes into `images`, under a placeholder that stands for it in the text."""
     if not isinstance(parts, list):
         return parts
     texts = []
     for part in (part if isinstance(part, dict) else {} for part in parts):
+        if part.get("type") == "input_image":
+            texts.append(uuid.uuid4().hex)
+            images[texts[-1]] = str(part.get("image_url"))
+            continue
         text = (
             to_json(part["data"]).decode()
             if "data" in part
@@ -116,16 +127,17 @@ def _text(parts: object, place: str) -> object:
         )
         if not isinstance(text, str):
             raise HTTPException(
-                400, f"{place}: a part of type {part.get('type')!r:.40} is not text"
+                400,
+                f"{place}: a part of type {part.get('type')!r:.40} is neither text nor an image",
             )
         texts.append(text)
     return "\n".join(texts)
 
 
-def _our_question(number: int, asked: TypedQuestion) -> dict[str, Any]:
+def _our_question(number: int, asked: TypedQuestion, images: dict[str, Any]) -> dict[str, Any]:
     return {
         "type": "boolean" if asked.type == "predicate" else asked.type,
-        "question": _text(asked.instructions, f"questions.{number}.instructions"),
+        "question": _text(asked.instructions, f"questions.{number}.instructions", images),
         "options": [c.description or _spelt(c.value) for c in asked.choices],
         "levels": [level.description or level.label for level in asked.levels],
     }

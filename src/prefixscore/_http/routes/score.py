@@ -14,7 +14,7 @@ from prefixscore._http.batcher import Job
 from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
-from prefixscore._http.routes.bodies import Asking, Lenient, example
+from prefixscore._http.routes.bodies import Asking, Images, Lenient, example
 from prefixscore._http.scorer import ServedScorer
 from prefixscore._http.threads import in_thread
 from prefixscore._labels.asking.letters import order_count
@@ -33,6 +33,7 @@ class ScoreBody(Lenient, Asking):
     model: str | None = None
     prompt: SkipValidation[str | list[int] | list[dict[str, Any]]]
     candidates: Annotated[list[TextOrIds], Field(min_length=1)]
+    images: Images = None
     include_token_logprobs: bool | None = None
     token_logprobs: bool | None = Field(None, description="The same, by its name in Python.")
     length_normalize: bool | None = None
@@ -96,7 +97,7 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
             if body.chat and not body.chat_template:
                 served.check_can_chat(scorer, "chat")
             texts: dict[str, Any] = {f"candidate {n}": c for n, c in enumerate(body.candidates)}
-            if not (body.truncate or body.chat):
+            if not (body.truncate or body.chat or body.images):
                 texts |= {"the prompt": body.prompt, "the baseline": body.baseline}
             sizes.check_longest(texts, scorer)
             if body.lists_tokens:
@@ -104,10 +105,11 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
                 sizes.check_reply("candidates", body.candidates, rivals, scorer.tokenizer, limits)
             task = ScoreTask(
                 token_logprobs=body.lists_tokens,
-                **lone_row_options(body.baseline, body.examples, body.candidates),
+                **lone_row_options(body.baseline, body.examples, body.candidates, body.images),
+                **limits.of_images,
                 **body.model_dump(include=_TASK_OPTIONS, exclude_none=True, warnings=False),
             )
-            request = or_raise(*scorer.prepare(task, [dict(body)]))
+            request = or_raise(*scorer.prepare(task, [dict(body) | {"images": body.images or []}]))
             return [Job(ScoreTask(), request, request.fans)]  # the request has the options
 
         [result], usage = await served.answer(prepare)
@@ -131,6 +133,7 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
 
 def _check_size(body: ScoreBody, limits: RequestLimits) -> None:
     sizes.check_count("candidates", len(body.candidates), limits)
+    sizes.check_images([dict(body), *(body.examples or ())], limits)
     prompts = {"prompt": body.prompt, "baseline": body.baseline}
     around = body.system, body.tools, body.chat_options, body.chat_template
     shared = sum(map(sizes.length_of, around)) * len(body.candidates)
@@ -140,13 +143,13 @@ def _check_size(body: ScoreBody, limits: RequestLimits) -> None:
     turns = 0  # the examples and the prompt make one chat
     for solved in body.examples or ():
         turns += max(sizes.message_count(solved.get("prompt")), 1) + 1
-        own, listings = sizes.length_of([solved]), _listings(solved.get("prompt"), body)
+        own, listings = sizes.length_without_images([solved]), _listings(solved.get("prompt"), body)
         shared += (own + (own + listed) * listings) * len(body.candidates) + listed
     for field, prompt in prompts.items():
-        if body.chat:
+        if body.chat or body.images:
             sizes.check_messages(field, prompt, limits, turns)
         if prompt is not None:
-            length = sizes.length_of(prompt) + listed * _listings(prompt, body)
+            length = sizes.length_without_images(prompt) + listed * _listings(prompt, body)
             characters += length * len(body.candidates) + shared
     characters *= order_count(len(body.candidates), body.rotations)
     sizes.check_characters("candidates", characters, limits)

@@ -11,7 +11,7 @@ from prefixscore._http.errors import router_for
 from prefixscore._http.models import Catalog
 from prefixscore._http.options import RequestLimits
 from prefixscore._http.routes.bodies import Lenient, example
-from prefixscore._http.routes.decisions import Content, confidence, counting_options, decide
+from prefixscore._http.routes.decisions import About, Content, confidence, counting_options, decide
 from prefixscore.tasks import DecideTask
 from prefixscore.tasks._decide.questions import Answer
 
@@ -29,6 +29,13 @@ class NamedQuestion(BaseModel):
     criteria: SkipValidation[dict[str, Content | None] | list[Content] | None] = None
 
 
+class Asset(BaseModel):
+    """The SDK sends each as a part of a multipart body, which the gateway has put here."""
+
+    type: Literal["image"] | None = None
+    data_base64: str = ""
+
+
 class SystemOneBody(Lenient):
     model_config = example(
         state="I was charged twice.",
@@ -38,7 +45,9 @@ class SystemOneBody(Lenient):
     model: str | None = None
     state: Content
     questions: Annotated[dict[str, NamedQuestion], Field(min_length=1, fail_fast=True)]
-    assets: None = Field(None, description="Images are not supported.")
+    assets: dict[Annotated[str, Field(min_length=1)], Asset] | None = Field(
+        None, description="Images, by the placeholders that stand for them in the text."
+    )
 
 
 class SystemOneReply(TypedDict):
@@ -56,7 +65,11 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
         """The decisions of /api/evaluate, for the typesafe-sdk package."""
         served, ignored = catalog.find(body.model), body.unknown_fields(DecideTask)
         questions = [_our_question(name, asked) for name, asked in body.questions.items()]
-        decided = await decide(served, {"": (body.state, questions)}, limits)
+        assets = body.assets or {}
+        images = [f"data:;base64,{asset.data_base64}" for asset in assets.values()]
+        decided = await decide(
+            served, {"": About(body.state, questions, images, [*assets])}, limits
+        )
         [made] = decided.decisions
         reply: SystemOneReply = {
             "model": served.name,

@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted, from_row
 from prefixscore._inputs.locations import Location
 
+_BATCH_BYTES = 16 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParquetShard(Shard):
@@ -21,7 +23,9 @@ class ParquetShard(Shard):
                 if start >= rows:
                     start -= rows
                     continue
-                batches = file.iter_batches(BATCH_ROWS, [group], use_threads=False)
+                size = file.metadata.row_group(group).total_byte_size  # images make rows large
+                at_once = min(BATCH_ROWS, _BATCH_BYTES * rows // (size + 1) + 1)
+                batches = file.iter_batches(at_once, [group], use_threads=False)
                 yield from from_row(batches, start, self.schema.names)
                 start = 0
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -48,15 +49,20 @@ class _Known:
                 if unknown := dict.fromkeys(own for own in branches if own not in known):
                     new.setdefault(stem, {}).update(unknown)
             if new:
-                self._learn(model, new)
+                self._learn(model, new, {fan.stem.tobytes(): fan for fan in fans})
             found = {
                 key: np.array([self._by_stem[key[0]][branch] for branch in branches])
                 for key, branches in paths.items()
             }
         return [found[key] for key in keys]
 
-    def _learn(self, model: Model, new: dict[bytes, dict[bytes, None]]) -> None:
-        fans = [Fan(_tokens(stem), Ragged.of([*map(_tokens, own)])) for stem, own in new.items()]
+    def _learn(
+        self, model: Model, new: dict[bytes, dict[bytes, None]], by_stem: dict[bytes, Fan]
+    ) -> None:
+        fans = [
+            replace(by_stem[stem], branches=Ragged.of([*map(_tokens, own)]))
+            for stem, own in new.items()
+        ]
         totals = iter(model.engine.score(fans).totals().tolist())
         for stem, branches in new.items():
             self._by_stem.setdefault(stem, {}).update(zip(branches, totals, strict=False))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from prefixscore._images.files import ImageFile
 from prefixscore._text.messages import Message, parse_messages, text_of
 
 Offers = Mapping[str, Collection[str]]
@@ -30,6 +31,8 @@ class Example:
     """The right candidate, where `reply` may be its letter."""
     about: str
     """The `digest` of what its row asks."""
+    images: Sequence[ImageFile] = ()
+    """Those whose marks are in its prompt."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -167,7 +167,10 @@ class AskingTask(GoldTask[Prepared]):
 
     def identity(self) -> dict[str, Any]:
         """The draw stands for the file, which may move or be read by other flags."""
-        draws = {name: asdict(draw) for name, draw in (self._draws or {}).items()}
+        draws = {
+            name: asdict(draw, dict_factory=_no_images)
+            for name, draw in (self._draws or {}).items()
+        }
         return super().identity() | {"examples": json.loads(json.dumps(draws, default=str)) or None}
 
     def load(self, model: Model) -> None:
@@ -192,6 +195,11 @@ class AskingTask(GoldTask[Prepared]):
     def _consistency_lines(self, totals: Counter[str]) -> list[tuple[str, str]]:
         shares = self._consistency_metrics(totals).values()
         return [("Consistency", f"{s:.1%} of the orders agree with the pick") for s in shares]
+
+
+def _no_images(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An example's prompt has their digests."""
+    return {name: value for name, value in entries if name != "images"}
 
 
 def _check_told_apart(files: Iterable[str]) -> None:

@@ -16,7 +16,7 @@ from prefixscore._model import Model
 from prefixscore._table.task import Result
 from prefixscore.tasks._decide.head_files import HeadFiles
 from prefixscore.tasks._decide.prompts import head_fans
-from prefixscore.tasks._decide.questions import Question
+from prefixscore.tasks._decide.questions import Question, State
 from prefixscore.tasks._decide.readout.answering import loaded_kernels, readout_answers
 from prefixscore.tasks._decide.readout.vectors import readout_fans
 from prefixscore.tasks._decide.scope import check_scope
@@ -71,15 +71,16 @@ def decide_requests(model: Model, requests: Sequence[DecideRequest]) -> Iterator
 
 
 def prepared_for(
-    model: Model, files: HeadFiles, state: str, asked: list[Question]
+    model: Model, files: HeadFiles, state: State, asked: list[Question]
 ) -> DecideRequest:
     check_scope(files.scope, asked)
+    files.check_reads(images=bool(state.images))
     if files.readouts:
         return DecideRequest(
             asked, readout_fans(model, state, asked, files.readouts_for(asked)), files
         )
     parts = [part for question in asked for part in question.parts()]
-    return DecideRequest(asked, head_fans(model, state, parts), files)
+    return DecideRequest(asked, head_fans(model, state.text, parts), files)
 
 
 def load_weights(model: Model, files: HeadFiles) -> None:

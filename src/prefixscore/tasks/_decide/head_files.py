@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prefixscore._errors import UsageError, first_line, reworded
+from prefixscore._errors import RowError, UsageError, first_line, reworded
 from prefixscore._inputs.checksums import is_sealed, sealed
 from prefixscore._model import Model
 from prefixscore.tasks._decide.questions import Question
@@ -74,6 +74,21 @@ class HeadFiles:
                 f"the head in {self.weights.parent} was fitted on {_describe(self.backbone)}, "
                 f"and means nothing over {_describe(identity)}; fit one for this model"
             )
+
+    def check_processor(self, options: Mapping[str, Any] | None) -> None:
+        fitted = self.backbone.get("processor_options") or {}
+        if self.backbone.get("images") and fitted != dict(options or {}):
+            raise UsageError(
+                f"the head in {self.weights.parent} was fitted with the processor options "
+                f"{json.dumps(fitted)}; pass the same, with --processor-option"
+            )
+
+    def check_reads(self, *, images: bool) -> None:
+        """It would answer a state of the other kind just as surely, and mean nothing by it."""
+        if images and not self.backbone.get("images"):
+            raise RowError("not text: the row has an image, and the head was fitted on text")
+        if self.backbone.get("images") and not (images or self.backbone.get("texts")):
+            raise RowError("no image: the head was fitted on images; --image-column names them")
 
 
 def built_in_head(model: Model) -> HeadFiles | None:

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefixscore._errors import RowError, first_line, reworded
+from prefixscore._images.files import ImageFile
 from prefixscore._labels.gold import FORMATS, KEYS, LABELS, named, readings, tag_readings
 from prefixscore._table.cells import as_python
 from prefixscore._text.nested import parse_nested
@@ -133,6 +134,12 @@ def _checked_shares(given: list[tuple[Any, Any]]) -> list[float]:
     if not math.isclose(total, 1, abs_tol=_GOLD_SUM_TOLERANCE):
         raise ValueError(f"its probabilities add up to {total:.3g}, not 1")
     return [float(share) / total for _, share in given]
+
+
+class State(NamedTuple):
+    text: str
+    """With the marks of its images, so equal texts are equal states."""
+    images: Sequence[ImageFile] = ()
 
 
 def parse_state(state: object) -> str:

@@ -16,8 +16,10 @@ from prefixscore._table.task import Prepared, Row
 from prefixscore._text.nested import parse_nested
 from prefixscore.tasks._decide.questions import (
     Question,
+    State,
     lone_question,
     parse_questions,
+    parse_state,
 )
 
 
@@ -81,10 +83,13 @@ class QuestionsTask(GoldTask[Prepared]):
 
     def required_columns(self) -> list[tuple[str, ...]]:
         asked = None if self._fixed_questions else self.questions_column
-        return [(name,) for name in (self.state_column, asked, self.gold_column) if name]
+        state = self.image_column or [self.state_column]
+        if self.state_column != QuestionsTask.state_column:
+            state = list(dict.fromkeys([*state, self.state_column]))
+        return [(name,) for name in (*state, asked, self.gold_column) if name]
 
     def optional_columns(self) -> list[str]:
-        return [*super().optional_columns(), TOOLS]
+        return [*super().optional_columns(), self.state_column, TOOLS]
 
     def check(self, model: Model) -> None:
         checkpoint = model.checkpoint
@@ -97,6 +102,16 @@ class QuestionsTask(GoldTask[Prepared]):
             raise UsageError("give either --questions-column or the questions, not both")
         if flags := self._chat_flags():
             self._check_template(model, flags[0])
+
+    def state_of(self, row: Row) -> State:
+        if not self.image_column:
+            return State(parse_state(row[self.state_column]))
+        _, marks, files = self.marked(row)
+        given = row.get(self.state_column)
+        text = "" if files and is_absent(given) else parse_state(given)
+        # A route may have put an image's mark at its own place, in the state or in a question.
+        placed = "".join([text, *(question.text for question in self._questions_of(row))])
+        return State("".join(mark for mark in marks if mark not in placed) + text, files)
 
     def _questions_of(self, row: Row) -> list[Question]:
         return self._fixed_questions or parse_questions(row[self.questions_column])

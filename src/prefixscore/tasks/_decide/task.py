@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 
 from prefixscore._errors import RowError, UsageError, each
+from prefixscore._images.files import ImageFile
 from prefixscore._labels.asking.baseline import SAMPLE
 from prefixscore._labels.asking.examples import Example
 from prefixscore._labels.asking.orders import CONSISTENCY, Asked, Posed
@@ -23,6 +24,7 @@ from prefixscore._labels.summary import question_lines, question_metrics
 from prefixscore._model import Model
 from prefixscore._options import flag, option
 from prefixscore._table.chat_task import TOOLS
+from prefixscore._table.image_task import lone_row_images
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Result, Row
@@ -39,8 +41,8 @@ from prefixscore.tasks._decide.questions import (
     MULTI,
     Answer,
     Question,
+    State,
     parse_questions,
-    parse_state,
 )
 from prefixscore.tasks._decide.questions_task import QuestionsTask
 from prefixscore.tasks._decide.scope import example_question
@@ -61,6 +63,8 @@ _ANSWER = {
     "legend": pa.list_(pa.string()),
     CONSISTENCY: pa.float64(),
 }
+
+_OF_IMAGES = "image_root", "max_images", "max_megapixels"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,15 +96,17 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
         usual = replace(self, baseline=None, _means=()) if self.baseline == SAMPLE else self
         return QuestionsTask.for_any_questions(usual)
 
-    def for_one_call(self, questions: Any, **options: Any) -> Self:
+    def for_one_call(self, questions: Any, images: Any = None, **options: Any) -> Self:
         """With other options. Any examples among them are rows of these questions."""
         if options.get("letters") is False:
             options = {"rotations": None} | options
         if options.get("examples") is not None:
             parse_questions(questions)  # so that a bad one is the row's error
             options = {"gold_column": "gold", "questions": questions, "_draws": None} | options
-        elif self._draws and options.keys() - {"baseline", "rotations"}:
+        elif self._draws and options.keys() - {"baseline", "rotations", *_OF_IMAGES}:
             raise UsageError("these options would change the examples; give those again with them")
+        pictured = lone_row_images(images, options.get("examples"))
+        options |= pictured if pictured["image_column"] or self.image_column else {}
         return replace(self, **options) if options else self
 
     def zero_shot_flags(self) -> list[str]:
@@ -128,7 +134,7 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
         return [*super().required_columns(), *((name,) for name in self._group_columns())]
 
     def prompt_columns(self) -> list[str]:
-        return [*self._group_columns(), self.state_column]
+        return [*self._group_columns(), *self._image_columns, self.state_column]
 
     def identity(self) -> dict[str, Any]:
         digest = self._fitted_head.digest if self._fitted_head else None
@@ -138,6 +144,7 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
         super().check(model)
         if self._fitted_head:
             self._fitted_head.check_fitted_on(model.checkpoint.identity)
+            self._fitted_head.check_processor(model.options.processor_options)
         if self._head_for(model) and (flags := self.zero_shot_flags()):
             raise UsageError(f"{flags[0]} has no effect with a head, which has a prompt of its own")
 
@@ -148,7 +155,7 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[DecideRequest | RowError]:
         def request(row: Row) -> DecideRequest:
-            state, questions = parse_state(row[self.state_column]), self._questions_of(row)
+            state, questions = self.state_of(row), self._questions_of(row)
             if head := self._head_for(model):
                 return prepared_for(model, head, state, questions)
             prompts = self._zero_shot(model, row, state, questions)
@@ -166,18 +173,24 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
         return Wording(**{own.name: getattr(self, own.name) for own in fields(Wording)})
 
     def _zero_shot(
-        self, model: Model, row: Row, state: str, questions: list[Question]
+        self, model: Model, row: Row, state: State, questions: list[Question]
     ) -> list[Asked]:
         """For each part of each question."""
-        chat = self._chat(model)
-        slot_after = partial(chat.slot, tools=row.get(TOOLS)) if self._has_template(model) else None
-        own = {} if self.examples is None else offers_of(state, questions)
+        files = [*state.images, *self._example_images]
+        chat, chats = self._chat_about(model, files), files or self._has_template(model)
+        slot_after = partial(chat.slot, tools=row.get(TOOLS)) if chats else None
+        own = {} if self.examples is None else offers_of(state.text, questions)
 
         def posed(whole: Question, part: Question) -> Posed:
             draw = self._draw_for(row, *_kinds_of(whole))
-            return self._wording.posed(state, own, part, draw, slot_after)
+            return self._wording.posed(state.text, own, part, draw, slot_after)
 
-        return zero_shot_prompts(model, state, questions, posed)
+        return zero_shot_prompts(model, state.text, questions, posed)
+
+    @cached_property
+    def _example_images(self) -> list[ImageFile]:
+        drawn = (one for draw in (self._draws or {}).values() for one in draw.shown + draw.spare)
+        return [file for example in drawn for file in example.images]
 
     def _golds(self, row: Row) -> Iterator[tuple[str, dict[str, list[float]]]]:
         for question in self.labelled_questions(row):
@@ -185,7 +198,7 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
                 yield self.gold_group(question), question.gold_readings()
 
     def examples_in(self, row: Row) -> Iterator[tuple[str, Example]]:
-        state = parse_state(row[self.state_column])
+        state, images = self.state_of(row)
         for question in (one for one in self.labelled_questions(row) if one.gold is not None):
             if (gold := self.gold_of(question)) is None:
                 raise RowError(f"bad gold: {question.gold!r:.60} is not written as the others are")
@@ -196,7 +209,10 @@ class DecideTask(QuestionsTask[DecideRequest], AskingTask[DecideRequest]):
                 solved = list({right: (part, right) for part, right in solved}.values())
             kind = _kinds_of(question)[0 if self._fixed_questions else 1]
             for part, right in solved:
-                yield kind, self._wording.solved(state, question, part, right)
+                yield (
+                    kind,
+                    replace(self._wording.solved(state, question, part, right), images=images),
+                )
 
     def run(self, model: Model, rows: Sequence[DecideRequest]) -> Iterator[Result | RowError]:
         return decide_requests(model, rows)

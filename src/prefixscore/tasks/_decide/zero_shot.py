@@ -94,7 +94,8 @@ class Wording:
                 turns = [replace(one, prompt=self._as_turn(one.prompt)) for one in examples]
                 slot = chat(after_turns(turns, self._as_turn(cells)))
                 end = (slot.end.rstrip() or "\n") * ends
-                return TextRow(slot.prompt, tuple(r + end for r in order.replies), warnings)
+                replies = tuple(reply + end for reply in order.replies)
+                return TextRow(slot.prompt, replies, warnings, pictures=slot.pictures)
             prompt = self._template.render(cells)
             replies = tuple(gap_after(prompt) + reply + "\n" * ends for reply in order.replies)
             primer = "" if draw or self.letters or self.template is not None else _PRIMER

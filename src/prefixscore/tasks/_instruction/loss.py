@@ -15,6 +15,7 @@ from prefixscore._engine.trie.ragged import Flags, Tokens
 from prefixscore._errors import RowError, UsageError, check_finite, each, or_raise
 from prefixscore._model import Model
 from prefixscore._options import option
+from prefixscore._table.image_task import ImageTask
 from prefixscore._table.losses import loss_metrics, report_losses, tally_losses
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
@@ -51,13 +52,25 @@ class LossRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossTask(InstructionTask[LossRequest]):
+class LossTask(InstructionTask[LossRequest], ImageTask[LossRequest]):
     """Adds the response's `loss`, `perplexity` and `num_tokens` to instruction rows."""
 
     name = "loss"
 
     ifd: bool = option(False, help="Also give the loss with no prompt, and the ratio of the two.")
     truncate: Literal["left"] | None = option(None, help="Cut a prompt that is too long.")
+
+    def required_columns(self) -> list[tuple[str, ...]]:
+        return [*super().required_columns(), *((name,) for name in self._image_columns)]
+
+    def optional_columns(self) -> list[str]:
+        return [*super().optional_columns(), *ImageTask.optional_columns(self)]
+
+    def prompt_columns(self) -> list[str]:
+        return [*self._image_columns, *super().prompt_columns()]
+
+    def message_columns(self) -> list[str]:
+        return [self.messages_column or self.instruction_column] * self._is_chat
 
     def result_fields(self) -> list[pa.Field]:
         fields = {"loss": pa.float64(), "perplexity": pa.float64(), "num_tokens": pa.int32()}
@@ -86,8 +99,13 @@ class LossTask(InstructionTask[LossRequest]):
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[LossRequest | RowError]:
         tokenizer, limits, cut = model.tokenizer, model.limits, self.truncate is not None
 
+        def conversation(row: Row) -> Conversation:
+            row, marks, images = self.marked(row)
+            return self._conversation(self._chat_about(model, images), row, marks)
+
         def of_conversation(whole: Conversation) -> Response:
-            found = tokenizer.excess(whole.text, limits.context, at_end=True) if cut else None
+            may_drop = cut and not whole.pictures
+            found = tokenizer.excess(whole.text, limits.context, at_end=True) if may_drop else None
             dropped = len(whole.text) - found[0] if found else 0
             if not 0 < dropped < min(whole.replies.values(), default=(0, 0))[0]:
                 tokenizer.refuse_huge(whole.text, limits.context, "the conversation")
@@ -108,9 +126,13 @@ class LossTask(InstructionTask[LossRequest]):
             )
 
         if self._is_chat:
-            chats = tee(each(partial(self._conversation, model), rows), 1 + self.ifd)
+            chats = tee(each(conversation, rows), 1 + self.ifd)
             streams = [each(of_conversation, chats[0])]
-            streams += [of_texts(each(_last_reply, copy)) for copy in chats[1:]]
+            if self.ifd and self.image_column:  # or thousands of rows would wait with their pixels
+                alone = each(_last_reply, chats[1])
+                streams.append(response for row in alone for response in of_texts([row]))
+            else:
+                streams += [of_texts(each(_last_reply, copy)) for copy in chats[1:]]
         else:
             texts = tee(each(partial(self._texts, model), rows), 1 + self.ifd)
             streams = [of_texts(texts[0])]

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.pictures import numbered
 from prefixscore._engine.trie.ragged import Indices, Ragged, Tokens
 from prefixscore._errors import RowError
 from prefixscore._table.cells import IGNORED
@@ -41,14 +42,17 @@ class Response:
             raise RowError("no labels: the conversation has no reply by the assistant")
         if not (first := labelled[0]):
             raise RowError("no context: the assistant's reply starts the text")
-        row = EncodedRow(Fan.of_path(tokens, first), np.zeros(1, np.int64), (), whole.warnings)
+        if whole.pictures and (tokens := numbered(tokens, whole.pictures))[-1] < 0:
+            raise RowError("bad messages: an image ends the conversation")
+        fan = Fan.of_path(tokens, first, whole.pictures)
+        row = EncodedRow(fan, np.zeros(1, np.int64), (), whole.warnings)
         return Response(row, turns[first:])
 
     def ending_in(self, eos: int | None) -> "Response":
         fan = self.row.fan
         if eos is None or self.turns[-1] < 0 or fan.branches.values[-1] == eos:
             return self
-        fan = Fan(fan.stem, Ragged.of([np.append(fan.branches.values, eos)]))
+        fan = replace(fan, branches=Ragged.of([np.append(fan.branches.values, eos)]))
         return Response(replace(self.row, fan=fan), np.append(self.turns, self.turns[-1]))
 
 

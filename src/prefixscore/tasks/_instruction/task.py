@@ -23,9 +23,11 @@ from prefixscore._table.dialogue import (
     filled,
     input_of,
     user_message,
+    with_images,
 )
 from prefixscore._table.task import Prepared, Result, Row
 from prefixscore._text import rule
+from prefixscore._text.chat import Chat
 from prefixscore._text.conversation import Conversation, render_conversation
 from prefixscore._text.messages import Message, holds_messages, parse_messages, text_of
 from prefixscore._text.rule import EncodedRow, TextRow
@@ -59,7 +61,11 @@ class InstructionTask(ChatTask[Prepared]):
 
     @cached_property
     def _template(self) -> Template | None:
-        return None if self.template is None else Template(self.template)
+        return (
+            None
+            if self.template is None
+            else Template(self.template, may_be_fixed=bool(self._shown_columns))
+        )
 
     @property
     def _prompt_columns(self) -> list[str]:
@@ -75,6 +81,11 @@ class InstructionTask(ChatTask[Prepared]):
         if self.messages_column:
             return (self.messages_column,)
         return *self._prompt_columns, *self._response_columns
+
+    @property
+    def _shown_columns(self) -> Sequence[str]:
+        """Those with images, which only the loss reads."""
+        return getattr(self, "image_column", None) or ()
 
     @property
     def _is_chat(self) -> bool:
@@ -126,9 +137,9 @@ class InstructionTask(ChatTask[Prepared]):
             raise UsageError(f"{flags[0]} needs --chat, or an input of conversations")
         return self
 
-    def _conversation(self, model: Model, row: Row) -> Conversation:
+    def _conversation(self, chat: Chat, row: Row, marks: Sequence[str] = ()) -> Conversation:
         """The row as a chat, with the spans of only those replies that are labelled."""
-        chat, background, begun = self._chat(model), Background.of(row, self._placed), ""
+        background, begun = Background.of(row, [*self._placed, *self._shown_columns]), ""
         if not self.messages_column:
             own, warnings = self._request(row)
             if own[-1]["role"] == "assistant":  # the response continues it
@@ -138,7 +149,7 @@ class InstructionTask(ChatTask[Prepared]):
             own, warnings = parse_messages(cell), []
         else:
             raise RowError(f"bad messages: {self.messages_column!r} holds no list of messages")
-        messages = chat.messages(background.before(own))
+        messages = chat.messages(with_images(background.before(own), marks))
         whole = render_conversation(chat, messages, background.tools)
 
         turns = self.turns or ("all" if self.messages_column else "last")
@@ -149,7 +160,8 @@ class InstructionTask(ChatTask[Prepared]):
             forms = ([whole.text[start:], text] for text in (begun, begun.lstrip()))
             spans[numbers[-1]] = start + max(len(commonprefix(form)) for form in forms), end
         text = whole.text if self._ends_turn else whole.text.removesuffix(chat.end_of_last_turn)
-        return Conversation(text, spans, (*warnings, *whole.warnings, *background.unused(own)))
+        doubts = *warnings, *whole.warnings, *background.unused(own)
+        return Conversation(text, spans, doubts, whole.pictures)
 
     def _labelled(self, model: Model, whole: Conversation) -> Response:
         return Response.of_conversation(model.tokenizer, whole).ending_in(self._eos(model))
@@ -237,7 +249,7 @@ class InstructionSamplesTask(InstructionTask[InstructionSample]):
             return RowError(f"no labels: the prompt has {counts}")
 
         def of_conversation(row: Row) -> Response:
-            whole = self._conversation(model, row)
+            whole = self._conversation(self._chat(model), row)
             found = tokenizer.excess(whole.text, length)
             if found and min(whole.replies.values(), default=(0, 0))[0] >= found[0]:
                 raise too_long(found[1])

@@ -6,6 +6,7 @@ from itertools import takewhile
 from os.path import commonprefix
 
 from prefixscore._errors import RowError
+from prefixscore._images.files import ImageFile
 from prefixscore._table.cells import as_text
 from prefixscore._table.dialogue import (
     BACKGROUND,
@@ -17,8 +18,9 @@ from prefixscore._table.dialogue import (
     filled,
     input_of,
     user_message,
+    with_images,
 )
-from prefixscore._table.task import Row
+from prefixscore._table.image_task import Marked
 from prefixscore._text.chat import Chat
 from prefixscore._text.conversation import render_conversation
 from prefixscore._text.messages import (
@@ -49,12 +51,28 @@ class Preference:
     """Whether the prompt is a bare request, which needs a template around it."""
     context: str | None = None
     """The input that goes with an instruction."""
+    marks: Sequence[str] = ()
+    """Of the images that have no place in its messages yet."""
+    images: Sequence[ImageFile] = ()
 
     @staticmethod
-    def of(row: Row, prompt_column: str | None, side_columns: Sequence[str]) -> "Preference":
+    def of(
+        marked: Marked,
+        prompt_column: str | None,
+        side_columns: Sequence[str],
+        image_columns: Sequence[str],
+    ) -> "Preference":
+        row, marks, images = marked
         sides = [_cell(row[name], side) for name, side in zip(side_columns, SIDES, strict=True)]
-        placed = [*side_columns, prompt_column or ""]
-        found = Preference(None, sides, Background.of(row, placed), filled(row, BACKGROUND, placed))
+        placed = [*side_columns, prompt_column or "", *image_columns]
+        found = Preference(
+            None,
+            sides,
+            Background.of(row, placed),
+            filled(row, BACKGROUND, placed),
+            marks=marks,
+            images=images,
+        )
         names = filled(row, [prompt_column] if prompt_column else PROMPTS, side_columns)
         if not names or all(map(_holds_prompt, sides)):
             return found
@@ -95,18 +113,24 @@ class Preference:
 
     def as_chat(self, chat: Chat, *, end_turn: bool) -> TextRow:
         own, tools = list(map(self._conversation, self.sides)), self.background.tools
-        talks = [chat.messages(self.background.before(talk)) for talk in own]
+        talks = [
+            chat.messages(with_images(self.background.before(talk), self.marks)) for talk in own
+        ]
         alike = takewhile(lambda pair: pair[0] == pair[1], zip(*talks, strict=False))
         first = min(len(list(alike)), *(len(talk) - 1 for talk in talks))
         if not first or any(talk[first]["role"] != "assistant" for talk in talks):
             raise RowError(
                 "bad pair: the two must share a prompt, and part at an assistant's reply"
             )
+        pictures = chat.pictures(talks[0][:first])
+        if any(len(chat.pictures(talk)) > len(pictures) for talk in talks):
+            raise RowError("bad pair: an image comes after the place where the two part")
         wholes = [render_conversation(chat, talk, tools) for talk in talks]
         start = commonprefix([whole.text[: whole.replies[first][0]] for whole in wholes])
         end = "" if end_turn else chat.end_of_last_turn
         replies = tuple(whole.text[len(start) :].removesuffix(end) for whole in wholes)
-        return TextRow(start, replies, (*chat.unused(tools), *self.background.unused(own[0])))
+        warnings = *chat.unused(tools), *self.background.unused(own[0])
+        return TextRow(start, replies, warnings, pictures=pictures)
 
     def _conversation(self, side: Cell) -> list[Message]:
         own = [{"role": "assistant", "content": side}] if isinstance(side, str) else side

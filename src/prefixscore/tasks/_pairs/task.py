@@ -16,8 +16,8 @@ from prefixscore._errors import RowError, check_finite, each, or_raise
 from prefixscore._labels.metrics import accuracy_metrics, accuracy_text
 from prefixscore._model import Model
 from prefixscore._options import option
-from prefixscore._table.chat_task import ChatTask
 from prefixscore._table.dialogue import BACKGROUND, INPUT, MEDIA
+from prefixscore._table.image_task import ImageTask
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.rule import EncodedRow, TextRow
@@ -37,7 +37,7 @@ class Pair:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairsTask(ChatTask[Pair]):
+class PairsTask(ImageTask[Pair]):
     """Adds both replies' scores and tokens, and their `margin`, to rows of a preference."""
 
     name = "pairs"
@@ -54,13 +54,16 @@ class PairsTask(ChatTask[Pair]):
 
     def required_columns(self) -> list[tuple[str, ...]]:
         names = self.prompt_column, self.chosen_column, self.rejected_column
-        return [(name,) for name in names if name]
+        return [(name,) for name in (*names, *self._image_columns) if name]
 
     def optional_columns(self) -> list[str]:
-        return [*self._prompt_columns, *BACKGROUND, *MEDIA]
+        return [*super().optional_columns(), *self._prompt_columns, *BACKGROUND, *MEDIA]
+
+    def message_columns(self) -> list[str]:
+        return [*self._prompt_columns, self.chosen_column, self.rejected_column]
 
     def prompt_columns(self) -> list[str]:
-        return [*BACKGROUND, *self._prompt_columns, self.chosen_column]
+        return [*BACKGROUND, *self._image_columns, *self._prompt_columns, self.chosen_column]
 
     def result_fields(self) -> list[pa.Field]:
         figures = dict.fromkeys(["chosen_score", "rejected_score", "margin"], pa.float64())
@@ -73,7 +76,11 @@ class PairsTask(ChatTask[Pair]):
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Pair | RowError]:
         sides = self.chosen_column, self.rejected_column
-        read, again = tee(each(lambda row: Preference.of(row, self.prompt_column, sides), rows))
+
+        def preference(row: Row) -> Preference:
+            return Preference.of(self.marked(row), self.prompt_column, sides, self._image_columns)
+
+        read, again = tee(each(preference, rows))
         texts = each(partial(self._texts, model), read)
         cut = self.truncate is not None
         encoded = rule.encode_for_model(model.tokenizer, texts, model.limits, cut=cut)
@@ -112,7 +119,7 @@ class PairsTask(ChatTask[Pair]):
                 raise RowError(
                     "no chat template: the row has messages, so name one with --chat-template"
                 )
-            texts = row.as_chat(self._chat(model), end_turn=not self.no_end_turn)
+            texts = row.as_chat(self._chat_about(model, row.images), end_turn=not self.no_end_turn)
         elif flags := self._chat_flags():
             raise RowError(f"not a chat: {flags[0]} needs messages, or --chat")
         elif (end := "" if self.no_end_turn else model.tokenizer.hf.eos_token) is None:
@@ -136,7 +143,7 @@ class PairsTask(ChatTask[Pair]):
             paths = [path[1:] for path in paths]
         if not self._is_chat(model, row):
             paths = [np.append(p, closing[common_prefix(p[-1:], closing) :]) for p in paths]
-        return replace(pair, fans=model.classified(paths))
+        return replace(pair, fans=model.classified(paths, encoded.fan.pictures))
 
 
 def _with_no_empty_reply(texts: TextRow) -> TextRow:

@@ -1,18 +1,20 @@
 """From a row's cells to the texts that `score` puts to the model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import RowError
+from prefixscore._images.files import ImageFile
 from prefixscore._labels.asking.baseline import BLANK, KINDS, NO_CONTENT
 from prefixscore._labels.asking.examples import Draw, Example, after_examples, after_turns, digest
 from prefixscore._labels.asking.letters import OPTIONS, Order, gap_after, lettered
 from prefixscore._labels.asking.orders import Posed
 from prefixscore._table.cells import as_python
 from prefixscore._table.chat_task import TOOLS
+from prefixscore._table.image_task import Marked
 from prefixscore._table.task import Row
 from prefixscore._text import rule
 from prefixscore._text.chat import Chat
@@ -38,10 +40,13 @@ class Wording:
     letters: bool
     rotations: Any
     normalize: str | None
+    image_column: Sequence[str] | None
 
     @cached_property
     def _template(self) -> Template | None:
-        return None if self.template is None else Template(self.template)
+        if self.template is None:
+            return None
+        return Template(self.template, may_be_fixed=bool(self.image_column))
 
     @cached_property
     def _baseline(self) -> Template | None:
@@ -65,15 +70,22 @@ class Wording:
         return self._read_by(self._baseline) if self._baseline else []
 
     def posed(
-        self, row: Row, candidates: list[Any], draw: Draw | None, chat: Chat, tokenizer: Tokenizer
+        self,
+        marked: Marked,
+        candidates: list[Any],
+        draw: Draw | None,
+        chat_about: Callable[[list[ImageFile]], Chat],
+        tokenizer: Tokenizer,
     ) -> Posed:
+        row = marked.row
         if not (self.template is not None or self.chat or self.letters or draw):
             prompt = as_python(row[self.prompt_column])
             if prompt is not None and not isinstance(prompt, str):
                 return self._of_ids(prompt, candidates, tokenizer)
         texts = as_texts(candidates)
         orders = self._orders(texts)
-        examples, warnings = draw.before({self._about(row): _bare(texts)}) if draw else ([], ())
+        examples, warnings = draw.before({self._about(marked): _bare(texts)}) if draw else ([], ())
+        chat = chat_about([*marked.files, *(file for one in examples for file in one.images)])
 
         def after(prompt: Any, order: Order) -> TextRow:
             if not self.chat:
@@ -83,30 +95,30 @@ class Wording:
             if self.end_turn and not slot.end:
                 raise RowError("no end of turn: the chat template writes nothing after a reply")
             replies = self._replies(prompt, order.replies, slot.end if self.end_turn else "")
-            return TextRow(slot.prompt, replies, warnings + slot.warnings)
+            return TextRow(slot.prompt, replies, warnings + slot.warnings, pictures=slot.pictures)
 
-        asked = [after(self._prompt(row, order), order) for order in orders]
+        asked = [after(marked.before(self._prompt(row, order)), order) for order in orders]
         if not (self._baseline or self.baseline == BLANK):
             return Posed(asked)
         return Posed(asked, [after(self._baseline_prompt(row, order), order) for order in orders])
 
-    def solved(self, row: Row, candidates: list[Any], right: int) -> Example:
+    def solved(self, marked: Marked, candidates: list[Any], right: int) -> Example:
         texts = as_texts(candidates)
         order = self._orders(texts)[0]
-        prompt = self._prompt(row, order)
+        prompt = marked.before(self._prompt(marked.row, order))
         if self.chat:
             parse_messages(prompt)  # so that bad ones are refused now
         reply = self._replies(prompt, order.replies)[right]
-        return Example(prompt, reply, texts[right].strip(), self._about(row))
+        return Example(prompt, reply, texts[right].strip(), self._about(marked), marked.files)
 
     def _read_by(self, template: Template) -> list[str]:
         return [name for name in template.columns if not (self.letters and name == OPTIONS)]
 
-    def _about(self, row: Row) -> str:
-        cells = [as_python(row.get(name)) for name in self.prompt_columns]
+    def _about(self, marked: Marked) -> str:
+        cells = [as_python(marked.row.get(name)) for name in self.prompt_columns]
         if self.chat and not self._template and cells[0] is not None:  # a chat has many spellings
             cells = [[(one["role"], text_of(one)) for one in parse_messages(cells[0])]]
-        return digest(*cells)
+        return digest(*cells, *marked.first)
 
     def _orders(self, texts: tuple[str, ...]) -> list[Order]:
         return lettered(texts, self.rotations) if self.letters else [Order("", texts)]

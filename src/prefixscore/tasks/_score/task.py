@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from prefixscore._engine.trie.fans import joint_cost
 from prefixscore._errors import RowError, UsageError, each
+from prefixscore._images.files import ImageFile
 from prefixscore._labels.asking.baseline import BLANK, KINDS
 from prefixscore._labels.asking.examples import Example
 from prefixscore._labels.asking.orders import Asked, Posed, encode_posed
@@ -24,9 +25,11 @@ from prefixscore._model import Model
 from prefixscore._options import flag, option
 from prefixscore._table.cells import as_list, as_python, is_absent
 from prefixscore._table.chat_task import TOOLS
+from prefixscore._table.image_task import Marked, lone_row_images
 from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
+from prefixscore._text.chat import Chat
 from prefixscore._text.template import Template
 from prefixscore.tasks._score.posing import Wording, affixed
 from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_requests, score_type
@@ -101,7 +104,7 @@ class ScoreTask(AskingTask[ScoreRequest]):
             raise UsageError("--normalize has no meaning with --letters, which scores a letter")
         if self.rotations and (names := [name for name in _OF_ONE_ORDER if getattr(self, name)]):
             raise UsageError(f"{flag(names[0])} cannot be used with --rotations, which gives means")
-        if self.baseline == BLANK and not wording.prompt_columns:
+        if self.baseline == BLANK and not (wording.prompt_columns or self.image_column):
             raise UsageError("--baseline blank needs a template with a column in it")
         if self.baseline == BLANK and self.letters and self.template is None:
             raise UsageError("--baseline blank with --letters needs a template")
@@ -122,7 +125,7 @@ class ScoreTask(AskingTask[ScoreRequest]):
 
     def required_columns(self) -> list[tuple[str, ...]]:
         wording = self._wording
-        names = [*wording.prompt_columns, *self._group_columns()]
+        names = [*wording.prompt_columns, *self._group_columns(), *self._image_columns]
         names += [name for template in self._candidate_templates for name in template.columns]
         names += wording.baseline_columns
         if self.candidates is None and not self.candidate:
@@ -135,7 +138,11 @@ class ScoreTask(AskingTask[ScoreRequest]):
         return [*super().optional_columns(), *[TOOLS] * self.chat]
 
     def prompt_columns(self) -> list[str]:
-        return [*[TOOLS] * self.chat, *self._group_columns(), *self._wording.prompt_columns]
+        first = [*[TOOLS] * self.chat, *self._group_columns(), *self._image_columns]
+        return [*first, *self._wording.prompt_columns]
+
+    def message_columns(self) -> list[str]:
+        return [self.prompt_column] if self.chat and self.template is None else []
 
     def for_columns(self, names: Collection[str]) -> Self:
         is_taken = self._names_best and self.column_prefix + "best_candidate" in names
@@ -165,9 +172,16 @@ class ScoreTask(AskingTask[ScoreRequest]):
         if top > (vocabulary := model.limits.vocabulary or top):
             raise UsageError(f"--top-logprobs is {top}, but the model has {vocabulary} tokens")
 
+        def chat_about(files: list[ImageFile]) -> Chat:
+            return self._chat_about(model, files) if files else chat
+
         def posed(row: Row) -> Posed:
             draw = self._draw_for(row, "")
-            found = wording.posed(row, self._candidates_of(row), draw, chat, model.tokenizer)
+            candidates, marked = (
+                self._candidates_of(row),
+                self.marked(row) if self.chat else Marked(row),
+            )
+            found = wording.posed(marked, candidates, draw, chat_about, model.tokenizer)
             return replace(found, means=self._means[0]) if self._means else found
 
         def request(asked: Asked, cells: Row) -> ScoreRequest:
@@ -235,19 +249,21 @@ class ScoreTask(AskingTask[ScoreRequest]):
             rights, candidates = self.right_candidates(row)
             if not rights:
                 raise RowError(f"bad gold: {gold!r:.60} names none of its candidates")
-            yield "", self._wording.solved(row, candidates, rights[0])
+            yield "", self._wording.solved(self.marked(row), candidates, rights[0])
 
 
-def lone_row_options(baseline: str | None, examples: Any, candidates: Any) -> dict[str, Any]:
+def lone_row_options(
+    baseline: str | None, examples: Any, candidates: Any, images: Any
+) -> dict[str, Any]:
     """For a call with one row. Its baseline is plain text, which the row holds under that name."""
     options = {"baseline": baseline if baseline in (None, *KINDS) else "{baseline}"}
     if examples is None:
-        return options
+        return options | lone_row_images(images, None)
     if not isinstance(examples, list | tuple) or not all(isinstance(e, Mapping) for e in examples):
         raise UsageError("examples takes a list of objects, each with a prompt and its gold")
     rows = [{"candidates": candidates, "baseline": baseline, **example} for example in examples]
     gold = {"gold_column": "gold", "gold_format": "text"}
-    return options | gold | {"examples": rows}
+    return options | gold | {"examples": rows} | lone_row_images(images, rows)
 
 
 def _option(template: Template, row: Row) -> str:

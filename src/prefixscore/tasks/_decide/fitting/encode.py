@@ -15,7 +15,7 @@ from prefixscore._errors import RowError, UsageError, check_finite, each
 from prefixscore._model import Model
 from prefixscore._table.task import Result, Row
 from prefixscore.tasks._decide.answers import TOKENS_LIKE_A_STATE
-from prefixscore.tasks._decide.questions import Question, parse_state
+from prefixscore.tasks._decide.questions import Question, State
 from prefixscore.tasks._decide.questions_task import QuestionsTask
 from prefixscore.tasks._decide.readout.spec import Readout, Readouts, by_question, readout_for
 from prefixscore.tasks._decide.readout.vectors import LAYERS, read_fans, readout_fans
@@ -34,7 +34,7 @@ class Planned:
 class Reading(NamedTuple):
     """A text that the model reads as a state, and the questions that are asked about it."""
 
-    state: str
+    state: State
     questions: list[Question]
     readouts: list[Readout]
 
@@ -87,14 +87,14 @@ class EncodeTask(QuestionsTask[Labelled]):
 
     def readings(self, row: Row) -> list[Reading]:
         """The row's own state, and then the texts of any labels that it carries."""
-        state = parse_state(row[self.state_column])
+        state = self.state_of(row)
         found = [(one, readout_for(self.readouts, one)) for one in self.labelled_questions(row)]
         fitted = [(question, readout) for question, readout in found if readout]
         readings = [Reading(state, [q for q, _ in fitted], [readout for _, readout in fitted])]
         for question, readout in fitted:
-            if self._carriers[readout.type, readout.question] == state_key(state):
+            if self._carriers[readout.type, readout.question] == state_key(state.text):
                 names = (label.replace("_", " ").strip() or label for label in readout.labels)
-                readings += [Reading(name, [question], [readout]) for name in names]
+                readings += [Reading(State(name), [question], [readout]) for name in names]
         return readings
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Labelled | RowError]:

@@ -22,6 +22,7 @@ class Example:
     gold: list[float]
     state: str
     """A key. Equal states are always held out together."""
+    has_images: bool = False
 
 
 @dataclass
@@ -52,7 +53,9 @@ def read_examples(
             vectors = vectors_of(flat, questions, readouts)
             for question, readout, own in zip(questions, readouts, vectors, strict=True):
                 if gold := task.gold_of(question):
-                    example = Example(question, own, gold, state_key(state))
+                    example = Example(
+                        question, own, gold, state_key(state.text), bool(state.images)
+                    )
                     found[readout.type, readout.question].labelled.append(example)
             for _, asked, [readout] in names:
                 named = found[readout.type, readout.question].named

@@ -49,6 +49,9 @@ def fitted_files(
         ],
     }
     ranked = (e.question for key in usable if key[1] is None for e in found[key].labelled)
+    kinds = {example.has_images for key in usable for example in found[key].labelled}
+    if True in kinds:
+        backbone = {**backbone, "images": True, "texts": False in kinds}
     weights = safetensors.torch.save(tensors)
     return head_folder_files(weights, readouts, backbone, scope_of(ranked, readouts), report)
 

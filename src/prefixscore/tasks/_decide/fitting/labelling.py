@@ -12,7 +12,6 @@ from prefixscore._table.rows import readable_rows
 from prefixscore._table.schema import input_columns
 from prefixscore._table.task import Row
 from prefixscore.tasks._decide.fitting.encode import FEWEST_STATES, EncodeTask, Planned, state_key
-from prefixscore.tasks._decide.questions import parse_state
 from prefixscore.tasks._decide.readout.spec import Readout
 from prefixscore.tasks._decide.scope import closed_list
 
@@ -33,7 +32,7 @@ def settle(tables: Iterable[pa.Table], task: EncodeTask) -> tuple[EncodeTask, st
     failure = None
 
     def count(row: Row) -> None:
-        state, questions = parse_state(row[task.state_column]), task.labelled_questions(row)
+        state, questions = task.state_of(row).text, task.labelled_questions(row)
         for question, found in [(question, question.gold_readings()) for question in questions]:
             tally[WITH_GOLD] += 1
             tally.update(tally_readings(task.gold_group(question), found, lambda _: {}))

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.pictures import numbered
 from prefixscore._engine.trie.ragged import Ragged, common_prefix
+from prefixscore._errors import RowError
 from prefixscore._model import Model
 from prefixscore.tasks._decide.prompts import STATE_MARK, checked_fan, marked_state
-from prefixscore.tasks._decide.questions import Question
+from prefixscore.tasks._decide.questions import Question, State
 from prefixscore.tasks._decide.readout.spec import Readout
 
 # Early layers know a text's words, and late ones what it is about.
@@ -28,16 +31,22 @@ class _StateFan(Fan):
 
 
 def readout_fans(
-    model: Model, state: str, questions: Sequence[Question], readouts: Sequence[Readout]
+    model: Model, state: State, questions: Sequence[Question], readouts: Sequence[Readout]
 ) -> list[Fan]:
     """The state if any readout averages it, and then each question whose end is read."""
     tokenizer, fans = model.tokenizer, list[Fan]()
-    tokens = tokenizer.with_bos(marked_state(model, state, questions))
+    text, pictures = state.text, list[Any]()
+    if any(file.mark in question.text for file in state.images for question in questions):
+        raise RowError("bad question: with a head, only the state can have an image")
+    if state.images:
+        text, pictures = model.album.written_out(text, {file.mark: file for file in state.images})
+    tokens = tokenizer.with_bos(marked_state(model, text, questions))
+    tokens = numbered(tokens, pictures) if pictures else tokens
     if any("state" in readout.blocks for readout in readouts):
         # The mark is no part of the mean: a first token's hidden states dwarf all others.
         mark = tokenizer.with_bos(*tokenizer.encode([STATE_MARK]))
         start = min(max(common_prefix(mark, tokens), 1), len(tokens) - 1)
-        fans.append(checked_fan(model, _StateFan.of_path(tokens, start), questions[0]))
+        fans.append(checked_fan(model, _StateFan.of_path(tokens, start, pictures), questions[0]))
     for question, readout in zip(questions, readouts, strict=True):
         if "end" not in readout.blocks:
             continue
@@ -45,7 +54,7 @@ def readout_fans(
         if readout.is_ranker:
             stem = np.concatenate([tokens, *endings])
             endings = tokenizer.encode([f"\n[CANDIDATE] {text}" for text in question.descriptions])
-        fans.append(checked_fan(model, Fan(stem, Ragged.of(endings)), question))
+        fans.append(checked_fan(model, Fan(stem, Ragged.of(endings), pictures=pictures), question))
     return fans
 
 

@@ -1,6 +1,7 @@
 """Each task's stored rows, read as observations."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,8 @@ from prefixscore._report.finished import FinishedJob
 from prefixscore._table.cells import IGNORED
 from prefixscore._table.rows import read_rows
 from prefixscore._table.schema import input_columns
+from prefixscore._text.messages import holds_messages
+from prefixscore._text.template import is_media
 from prefixscore.tasks import DecideTask, RerankTask, ScoreTask
 from prefixscore.tasks._decide.judging import read_answer
 
@@ -31,6 +34,7 @@ _COLUMNS = {
     "samples audio": "length",
 }
 _SHOWN_CHARACTERS = 240
+_IMAGE, _DATA_URL = "[image]", re.compile(r"data:[\w/+.-]*;base64,[\w+/=-]*")
 
 
 def makes_picks(job: FinishedJob) -> bool:
@@ -87,7 +91,7 @@ def described(job: FinishedJob, table: pa.Table, seen: Observation) -> dict[str,
     """An observation with where its row came from, and the two ends of the row's text."""
     row = table.slice(seen.row, 1)
     cells = read_rows(row, job.task.prompt_columns())[0].values()
-    text, half = " | ".join(cell_text(c) for c in cells if c is not None), _SHOWN_CHARACTERS // 2
+    text, half = " | ".join(_shown(c) for c in cells if c is not None), _SHOWN_CHARACTERS // 2
     if len(text) > 2 * half:
         text = f"{text[: half // 2]} ... {text[-half * 3 // 2 :]}"
     file, number = (job.added(row, name)[0].as_py() for name in ("source_file", "source_row"))
@@ -105,6 +109,15 @@ def described(job: FinishedJob, table: pa.Table, seen: Observation) -> dict[str,
 
 def cell_text(cell: object) -> str:
     return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)
+
+
+def _shown(cell: Any) -> str:
+    """An image is named by its path, or else only noted."""
+    if isinstance(cell, list) and cell and not holds_messages(cell) and is_media(cell):
+        return ", ".join(map(_shown, cell))
+    if isinstance(cell, dict) and is_media(cell) and cell.keys() <= {"bytes", "path"}:
+        return str(cell.get("path") or _IMAGE)
+    return _IMAGE if isinstance(cell, bytes) else _DATA_URL.sub(_IMAGE, cell_text(cell))
 
 
 def _picks(job: FinishedJob, task: ScoreTask, table: pa.Table) -> Iterator[Observation]:

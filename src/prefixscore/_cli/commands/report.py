@@ -10,8 +10,10 @@ from prefixscore._errors import RunError, UsageError
 from prefixscore._inputs.locations import parse_location
 from prefixscore._report import report as reports
 from prefixscore._report.figures import ReportOptions
+from prefixscore._report.finished import FinishedJob
 from prefixscore._report.show.page import as_page
 from prefixscore._report.show.text import as_text
+from prefixscore._report.thumbnails import thumbnails
 
 
 def report(
@@ -39,7 +41,9 @@ def report(
         raise RunError(f"cannot print the report: {error.strerror}") from error
     if html:
         title = " and ".join(section.title for section in sections[: len(outputs)])
-        _write_page(html, as_page(title, sections).encode(errors="backslashreplace"))
+        names = {row["input"] for one in sections for row in one.table if "input" in row}
+        page = as_page(title, sections, thumbnails(FinishedJob.open(job), names))
+        _write_page(html, page.encode(errors="backslashreplace"))
         print(f"The page is in {html}.", file=sys.stderr)
 
 

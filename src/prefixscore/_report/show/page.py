@@ -1,6 +1,6 @@
 """The report as one page that needs nothing else. It is built as a tree, so text stays text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from rich.cells import cell_len
@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from prefixscore._report.show.charts import as_svg
 from prefixscore._report.show.sections import Section
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _UNBROKEN, _FITS_A_PHONE, _FITS_BESIDE_A_CHART = 14, 40, 60  # in characters
 _STYLE = """
 :root { color-scheme: light dark; --ink: light-dark(#1c2330, #e4e8f0);
@@ -37,11 +37,17 @@ th:last-child, td:last-child { padding-right: 0; }
   .stacks td::before { content: attr(data-heading) " "; color: var(--soft); }
 }
 @media (max-width: 480px) { dl { display: block; } dd { margin-bottom: .3rem; } }
+td img { max-width: 96px; max-height: 96px; margin: 0 .3rem .3rem 0; vertical-align: top;
+  outline: 1px solid var(--rule); }
 svg { flex: 0 1 420px; min-width: 0; } text { font-family: inherit !important; }
 """
 
 
-def as_page(title: str, sections: Iterable[Section]) -> str:
+Thumbnails = Mapping[str, Sequence[str]]
+"""URLs, by the name that a table gives a row of the input."""
+
+
+def as_page(title: str, sections: Iterable[Section], thumbnails: Thumbnails) -> str:
     root = Element("html", lang="en")
     head, body = SubElement(root, "head"), SubElement(root, "body")
     SubElement(head, "meta", charset="utf-8")
@@ -49,11 +55,11 @@ def as_page(title: str, sections: Iterable[Section]) -> str:
     SubElement(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
     SubElement(head, "title").text, SubElement(head, "style").text = title, _STYLE
     SubElement(body, "h1").text = "prefixscore report"
-    body.extend(list(map(_element, sections)))
+    body.extend([_element(section, thumbnails) for section in sections])
     return "<!doctype html>\n" + tostring(root, "unicode", method="html")
 
 
-def _element(section: Section) -> Element:
+def _element(section: Section, thumbnails: Thumbnails) -> Element:
     root = Element("section")
     text = SubElement(root, "div")
     SubElement(text, "h2").text = section.title
@@ -64,13 +70,13 @@ def _element(section: Section) -> Element:
         for label, value in section.lines:
             SubElement(listed, "dt").text, SubElement(listed, "dd").text = label, value
     if section.table:
-        text.append(_table(section.table))
+        text.append(_table(section.table, thumbnails))
     if section.chart:
         root.append(as_svg(section.chart))
     return root
 
 
-def _table(rows: list[dict[str, str]]) -> Element:
+def _table(rows: list[dict[str, str]], thumbnails: Thumbnails) -> Element:
     """Long cells wrap anywhere. On a narrow screen, a wide table's rows become labelled blocks."""
     widths = {
         heading: max(map(cell_len, [*heading.split(), *(row[heading] for row in rows)]))
@@ -81,10 +87,16 @@ def _table(rows: list[dict[str, str]]) -> Element:
     layout = ["stacks"] * (width > _FITS_A_PHONE) + ["wide"] * (width > _FITS_BESIDE_A_CHART)
     table = Element("table", {"class": " ".join(layout)})
     headings, body = SubElement(SubElement(table, "thead"), "tr"), SubElement(table, "tbody")
+    if has_images := any(row.get("input") in thumbnails for row in rows):
+        SubElement(headings, "th").text = "image"
     for heading, kind in kinds.items():
         SubElement(headings, "th", {"class": kind} if kind == "long" else {}).text = heading
     for row in rows:
         line = SubElement(body, "tr")
+        if has_images:
+            pictures = SubElement(line, "td")
+            for url in thumbnails.get(row["input"], ()):
+                SubElement(pictures, "img", src=url, alt=f"An image of {row['input']}")
         for heading, cell in row.items():
             SubElement(line, "td", {"class": kinds[heading], "data-heading": heading}).text = cell
     return table

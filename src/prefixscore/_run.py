@@ -10,7 +10,7 @@ from typing import Any
 
 from prefixscore._batch.executor import Executor, InProcess, Workers
 from prefixscore._batch.job import run_job
-from prefixscore._batch.options import JobOptions
+from prefixscore._batch.options import JobOptions, job_options_of
 from prefixscore._batch.progress import ProgressDisplay, per_second, progress_display
 from prefixscore._batch.store.summary import Summary, aligned, summary_of
 from prefixscore._batch.store.totals import Totals
@@ -64,7 +64,8 @@ def run(
     for name in {"device", "dtype"} & flags.keys():
         flags[name] = str(flags[name]).removeprefix("torch.")
     options = ModelOptions(os.fspath(model), **taken(ModelOptions, flags))
-    job, task = JobOptions(**taken(JobOptions, flags)), replace(task, **taken(task, flags))
+    kind = job_options_of(type(task))
+    job, task = kind(**taken(kind, flags)), replace(task, **taken(task, flags))
     if flags:
         raise TypeError(f"run() got an unexpected keyword argument {min(flags)!r}")
     with _TURN:

@@ -231,11 +231,12 @@ def test_a_sampled_job_streams_or_is_sorted(run, lines, tmp_path):
 
 def test_a_trec_run_has_the_jobs_figures(cli, tiny_model, tmp_path):
     folder, out = write_benchmark(tmp_path / "beir"), tmp_path / "out"
-    flags = "--model", tiny_model, "--no-ray", "--run", folder / "run.trec", "--depth=12"
-    cli("rerank", folder, out, *flags, "--template={query} {document}")
+    task, flags = RerankTask(template="{query} {document}"), {"model": tiny_model, "no_ray": True}
+    metrics = prefixscore.run(
+        folder, out, task=task, run=folder / "run.trec", depth=12, **flags
+    ).metrics
     assert cli("export", out, tmp_path / "ours.trec").status == 0
     text = (tmp_path / "ours.trec").read_text().splitlines()
-    metrics = json.loads((out / "_summary.json").read_text())["metrics"]
     found = by_trec_eval(QRELS, pytrec_eval.parse_run(text))
     assert found == pytest.approx([metrics["ndcg_at_10"], metrics["mrr"]])
     ranks, scores = zip(*(map(float, line.split()[3:5]) for line in text[:12]), strict=True)
@@ -263,3 +264,12 @@ def test_a_job_in_a_store_exports_to_a_store(bucket, job, good):  # noqa: F811
     with pytest.raises(UsageError, match="Could not convert"):
         prefixscore.export(f"{bucket}/out", file, where="note::INT > 1")
     assert pq.read_table("data/all.parquet", filesystem=store.fs).to_pylist() == good
+
+
+def test_an_output_that_is_named_like_a_file_is_refused(score, tmp_path):
+    source = write_rows(tmp_path / "rows.jsonl", ROWS[:1])
+    done = score(source, output=tmp_path / "out.csv")
+    assert done.status == 2 and "prefixscore export FOLDER out.csv" in done.err
+    assert not (tmp_path / "out.csv").exists()
+    assert score(source, output=f"{tmp_path}/out.parquet/").status == 0
+    assert "in an earlier run" in score(source, output=tmp_path / "out.parquet").out

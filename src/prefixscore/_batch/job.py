@@ -49,6 +49,7 @@ def run_job(
     """Run or resume a job."""
     progress.step(f"Opening {as_shown(destination)}")
     output = OutputFolder(parse_location(destination))
+    output.check_not_a_file(destination)
     earlier = None if options.overwrite else output.read_manifest()
     if earlier and SUCCESS not in output.names():
         check_same_rules(earlier, output)

@@ -153,7 +153,8 @@ def differences(stored: Manifest, asked: Manifest) -> Iterator[str]:
         if path not in before or path not in now:
             yield f"the input {path} {'is new' if path in now else 'is gone'}"
         elif before[path]["sha256"] != now[path]["sha256"]:
-            yield f"the input {path} has changed"
+            joined = ", or a file that is read with it," * ("files" in now[path])
+            yield f"the input {path}{joined} has changed"
         else:
             for key, stored_value in before[path].items():
                 if stored_value != now[path].get(key):

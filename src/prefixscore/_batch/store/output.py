@@ -23,6 +23,7 @@ MANIFEST, SUMMARY, SUCCESS = "_manifest.json", "_summary.json", "_SUCCESS"
 _JOB_KEY, _NAME_KEY = "prefixscore.job", "prefixscore.name"
 _PART = re.compile(r"part-.*\.parquet")
 _TEMPORARY = re.compile(r"\.prefixscore-[0-9a-f]{32}\.tmp")
+_LIKE_A_FILE = ".csv", ".jsonl", ".parquet", ".trec"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,16 @@ class OutputFolder:
             yield
         finally:
             os.close(folder)
+
+    def check_not_a_file(self, written: str) -> None:
+        """A folder may have such a name if it is `written` with a last slash, or holds a job."""
+        location = self.location
+        if location.suffix in _LIKE_A_FILE and not (written.endswith("/") or self.read_manifest()):
+            name = location.path.rpartition("/")[2]
+            raise UsageError(
+                f"OUTPUT is a folder of parts, but {location} is named like a file. Run the job "
+                f"into a folder, and then: prefixscore export FOLDER {name}"
+            )
 
     def names(self) -> set[str]:
         return {info.base_name for info in self._listing()}

@@ -148,7 +148,7 @@ class Scorer:
             name=str(model.checkpoint.source),
             revision=model.checkpoint.source.commit,
             device=str(model.device),
-            dtype=str(model.loader.dtype).removeprefix("torch."),
+            dtype=model.loader.dtype_name,
             quantization=model.loader.quantization,
             parameters=model.running.parameters if model.running else 0,
             context=model.limits.context,

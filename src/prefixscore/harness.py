@@ -124,7 +124,7 @@ class PrefixScoreLM(TemplateLM):
         """What lm-eval records beside the results."""
         return {
             "model_num_parameters": self._engine.parameters,
-            "model_dtype": str(self._model.loader.dtype),
+            "model_dtype": f"torch.{self._model.loader.dtype_name}",
             "model_revision": self._revision,
             "model_sha": self._model.checkpoint.source.commit or "",
             **({"peft_sha": self._adapter.commit or ""} if self._adapter else {}),

@@ -129,7 +129,7 @@ class RayExecutor:
         if not (self._private or any(node.get("CPU") for node in nodes)):
             nodes += node_to_expect()
         weight_bytes = model.checkpoint.rough_weights * (
-            4 if model.options.dtype in ("auto", "float32") else 2
+            4 if model.options.dtype in ("auto", "float32", "int16") else 2
         )
         return plan_pool(
             nodes, model.options.device, self._options, weight_bytes, can_grow=not self._private

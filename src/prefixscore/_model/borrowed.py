@@ -59,6 +59,8 @@ class BorrowedModel(Model):
         for name in ("revision", "gguf_file", "adapter", "prefix_cache_mb"):
             if getattr(asked, name):
                 raise UsageError(f"{flag(name)} cannot be used with a model in memory")
+        if asked.dtype == "int16":
+            raise UsageError("--dtype int16 replaces a model's weights, so give a name or a folder")
         device, dtype = self._module.device, str(self._module.dtype).removeprefix("torch.")
         names = ["auto", dtype, *["half"] * (dtype in ("float16", "bfloat16"))]
         if asked.device not in ("auto", device.type, str(device)) or asked.dtype not in names:

@@ -41,7 +41,7 @@ class Classifier:
                 own = module(
                     input_ids=torch.tensor(tokens, device=module.device)[None]
                 ).logits.item()
-            allowed = 1e-3 if module.dtype == torch.float32 else 0.25
+            allowed = 1e-3 if drift.dtype == "float32" else 0.25
             before = vars(engine.stats).copy()
             [found] = ours([Fan.to_last(tokens.astype(np.int32))])
             vars(engine.stats).update(before)

@@ -56,11 +56,16 @@ class Loader:
             return torch.empty(0, device=name).device
 
     @property
+    def dtype_name(self) -> DType:
+        name = self._asked_dtype
+        return (self._half or "float16") if name == "half" else name
+
+    @property
     def dtype(self) -> "torch.dtype":
+        """What the weights are loaded in."""
         import torch
 
-        name = self._asked_dtype
-        return getattr(torch, (self._half or "float16") if name == "half" else name)
+        return torch.float32 if self.dtype_name == "int16" else getattr(torch, self.dtype_name)
 
     @property
     def quantization(self) -> str | None:
@@ -105,9 +110,12 @@ class Loader:
         """
         import torch
 
+        from prefixscore._engine.cpu.int16.convert import check_device
         from prefixscore._engine.hf.backbone import Backbone
         from prefixscore._engine.hf.precision import headroom_fault
 
+        if self._asked_dtype == "int16":
+            check_device(self.device)
         loaded = load()
         if self._asked_dtype != "half" or self._half:
             return loaded
@@ -125,6 +133,7 @@ class Loader:
     def start_engine(self, module: Any, stats: Stats) -> tuple["Engine", Drift]:
         import torch
 
+        from prefixscore._engine.cpu.int16.convert import to_int16
         from prefixscore._engine.cpu.prepack import prepack
         from prefixscore._engine.engine import Engine
         from prefixscore._engine.hf.backbone import Backbone
@@ -133,10 +142,13 @@ class Loader:
         cache_mb = self.options.prefix_cache_mb
         rounded = self.checkpoint.config.dtype not in (self.dtype, torch.bfloat16)
         with self._running():
-            if self.owns_weights and not getattr(module, "is_quantized", False):
-                prepack(module.to(self.device))
-            backbone = Backbone(module)
-            drift = measure_drift(backbone, self._sample(), weights_rounded=rounded)
+            if self.dtype_name == "int16":
+                backbone, drift = to_int16(module, self._sample(), self._note)
+            else:
+                if self.owns_weights and not getattr(module, "is_quantized", False):
+                    prepack(module.to(self.device))
+                backbone = Backbone(module)
+                drift = measure_drift(backbone, self._sample(), weights_rounded=rounded)
             engine = Engine(
                 backbone,
                 stats,
@@ -221,8 +233,12 @@ class Loader:
     def _note_unused(self, names: Collection[str]) -> None:
         from prefixscore._model.weights import some
 
-        note = f"{self.checkpoint.name} has weights that the model does not use: {some(names)}."
-        if names and note not in self.notes:
+        name = self.checkpoint.name
+        if names:
+            self._note(f"{name} has weights that the model does not use: {some(names)}.")
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
             self.notes.append(note)
             _log.warning("%s", note)
 

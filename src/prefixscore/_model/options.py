@@ -6,7 +6,7 @@ from prefixscore._engine.trie.fans import Compile
 from prefixscore._errors import UsageError
 from prefixscore._options import Options, option
 
-DType = Literal["auto", "float32", "half", "bfloat16", "float16"]
+DType = Literal["auto", "float32", "half", "bfloat16", "float16", "int16"]
 Sharing = Literal["auto", "off"]
 
 GPUS_PER_ACTOR_HELP = (
@@ -28,7 +28,8 @@ class ModelOptions(Options):
     device: str = option("auto", help="cpu, cuda, cuda:N, or auto for a GPU where there is one.")
     dtype: DType = option(
         "auto",
-        help="auto is float32 on a CPU and half on a GPU: float16 if that is safe, else bfloat16.",
+        help="auto is float32 on a CPU and half on a GPU: float16 if that is safe, else bfloat16. "
+        "int16 is faster than float32 on an x86 CPU, and slightly less exact.",
     )
     compile: Compile = option(
         "auto", help="Compile the layers. auto does on a GPU, when serving or for a long job."

@@ -40,6 +40,7 @@ class Comparison(ABC):
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone, self._is_half = backbone, backbone.dtype in HALF
+        self._rounds = self._is_half or backbone.int16_errors is not None
 
     @abstractmethod
     def _unshared_values(self) -> np.ndarray: ...
@@ -55,7 +56,7 @@ class Comparison(ABC):
             return f"{trial} fails with {type(error).__name__}: {first_line(error)}"
         if (difference <= float32_tolerance(self._reference)).all():
             return None
-        if self._is_half and self._is_only_rounding(found):
+        if self._rounds and self._is_only_rounding(found):
             return None
         return f"{trial} differs from separate forwards by {difference.max():.2g}"
 
@@ -66,6 +67,8 @@ class Comparison(ABC):
 
     @cached_property
     def _plain_errors(self) -> np.ndarray:
+        if self._backbone.int16_errors is not None:  # its float32 weights are gone
+            return self._backbone.int16_errors
         try:
             with InFloat32():
                 exact = self._unshared_values()
@@ -112,7 +115,7 @@ class Probe(Comparison):
             return False
         each = len(self._fans[0].branches.values)
         first, second = self._reference[: 2 * each].reshape(2, -1)[:, : self._read_in_common]
-        return bool(np.abs(first - second).max(initial=0) > (0.5 if self._is_half else 1e-2))
+        return bool(np.abs(first - second).max(initial=0) > (0.5 if self._rounds else 1e-2))
 
     def packing_fault(self, mode: PackedMode) -> str | None:
         """Why sharing in this way is wrong on this model, or None if it is right."""

@@ -7,7 +7,7 @@ between them is float32. A trial decides, since unknown model code may not allow
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import MethodType
 from typing import Any
@@ -43,7 +43,7 @@ def prepack(model: Any) -> None:
                 undo.callback(_unpack, layer)
                 return_freed_memory()  # or the old weights would stay resident
             for module in backbone.body.modules():
-                if _is_plain_swiglu(module):
+                if is_plain_swiglu(module, _PackedLinear, _swiglu):
                     module.forward = MethodType(_swiglu, module)
                     undo.callback(delattr, module, "forward")
             with exactly():
@@ -79,9 +79,10 @@ def _swiglu(mlp: Any, states: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _is_plain_swiglu(module: Any) -> bool:
+def is_plain_swiglu(module: Any, kind: type, swiglu: Callable[[Any, Tensor], Tensor]) -> bool:
+    """Whether its layers are of that kind, and `swiglu` gives what its own forward does."""
     parts = [getattr(module, f"{name}_proj", None) for name in ("gate", "up", "down")]
-    if set(map(type, parts)) != {_PackedLinear} or len(list(module.children())) > 4:
+    if set(map(type, parts)) != {kind} or len(list(module.children())) > 4:
         return False
     if len(inspect.signature(module.forward).parameters) > 1:
         return False
@@ -91,7 +92,7 @@ def _is_plain_swiglu(module: Any) -> bool:
     noise = torch.randn(1, 4, weight.shape[1], generator=seeded, dtype=torch.float32)
     allowed = 1e-4 if weight.dtype == torch.float32 else 0.02
     with suppress(Exception):
-        pairs = ((_swiglu(module, noise * n), module(noise * n)) for n in (1, 10, 1000))
+        pairs = ((swiglu(module, noise * n), module(noise * n)) for n in (1, 10, 1000))
         return all((ours - own).norm() <= allowed * own.norm() for ours, own in pairs)
     return False
 

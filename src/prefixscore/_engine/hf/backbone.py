@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from types import MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
@@ -50,6 +51,8 @@ class Backbone:
         if self.head is not None:
             self.vocabulary = min(self.vocabulary, len(self.head.weight))
         self.placeholders = _placeholders(model.config, self.vocabulary)
+        self.int16_errors: np.ndarray | None = None
+        """If its layers are in int16, how far that moved a sample's scores, or else its states."""
 
     @property
     def activation_bytes(self) -> int:
@@ -209,10 +212,12 @@ class Backbone:
     @cached_property
     def _linear_head(self) -> LinearHead | None:
         """The head as its config describes it, if the model's own code gives the same logits."""
-        if type(self.head) is not torch.nn.Linear:
+        columns = getattr(self.head, "columns", None)
+        if type(self.head) is not torch.nn.Linear and not columns:
             return None
         scale, divisor, cap = (getattr(self.config, key, None) for key in _LOGIT_KEYS)
-        head = LinearHead(self.head.weight, self.head.bias, (scale or 1) / (divisor or 1), cap)
+        scale = (scale or 1) / (divisor or 1)
+        head = LinearHead(self.head.weight, self.head.bias, scale, cap, columns)
         # States this large would run into any cap.
         states = torch.linspace(-100, 100, self.head.in_features)[None].to(self.device, self.dtype)
         own, ours = self.logits(states).float(), head.logits(states)

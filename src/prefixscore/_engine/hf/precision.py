@@ -45,10 +45,10 @@ def measure_drift(backbone: Backbone, sample: Tokens, *, weights_rounded: bool) 
         return Drift()
     name, token = str(backbone.dtype).removeprefix("torch."), usual_drift(backbone.dtype)
     try:
-        sample = _readable(backbone, sample)
-        rounded = _states_and_scores(backbone, sample)
+        sample = readable(backbone, sample)
+        rounded = states_and_scores(backbone, sample)
         with InFloat32(backbone.device if weights_rounded else None):
-            exact = _states_and_scores(backbone, sample)
+            exact = states_and_scores(backbone, sample)
         if not all(np.isfinite(values).all() for values in (*rounded, *exact)):
             raise OverflowError("the sample overflows")
     except Exception as error:  # no room for one layer in float32, or code that needs its dtype
@@ -70,7 +70,7 @@ def headroom_fault(backbone: Backbone, sample: Tokens) -> str | None:
     is_matrix = torch.tensor([weight.dim() > 1 for weight in weights])
     if (is_matrix & (peaks > 0) & (peaks < _FLOAT16.smallest_normal)).any():
         return "some of its weights underflow"
-    sample = _readable(backbone, sample)
+    sample = readable(backbone, sample)
     try:
         with _activation_peaks(backbone) as activations:
             rounded = _states(backbone, sample).float()
@@ -87,7 +87,7 @@ def headroom_fault(backbone: Backbone, sample: Tokens) -> str | None:
     return None
 
 
-def _readable(backbone: Backbone, sample: Tokens) -> Tokens:
+def readable(backbone: Backbone, sample: Tokens) -> Tokens:
     return sample[sample < backbone.vocabulary][: backbone.context]
 
 
@@ -96,7 +96,7 @@ def _states(backbone: Backbone, sample: Tokens) -> Tensor:
     return backbone.run_on(None, tokens[None], keep=False)[0][0]
 
 
-def _states_and_scores(backbone: Backbone, sample: Tokens) -> list[np.ndarray]:
+def states_and_scores(backbone: Backbone, sample: Tokens) -> list[np.ndarray]:
     found = [states := _states(backbone, sample)]
     if backbone.head is not None:
         rows = np.arange(len(sample) - 1)

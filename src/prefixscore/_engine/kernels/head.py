@@ -24,6 +24,8 @@ class LinearHead:
     bias: Tensor | None
     scale: float = 1.0
     cap: float | None = None
+    columns: Callable[[Tensor, slice], Tensor] | None = None
+    """A block of the product, from a layer that keeps its weights in a form of its own."""
 
     def blocks(self, states: Tensor) -> Iterator[Tensor]:
         """The logits, in float32: in bfloat16, one of size 20 would be rounded by up to 0.06."""
@@ -36,7 +38,9 @@ class LinearHead:
         for first in range(0, len(self.weight), width):
             block = slice(first, first + width)
             bias = None if self.bias is None else self.bias[block].float()
-            if narrow:
+            if self.columns:
+                logits = self.columns(states, block)
+            elif narrow:
                 logits = _in_float32(states, self.weight[block], bias)
             else:
                 logits = linear(states, self.weight[block].float(), bias)

@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from prefixscore._engine.device.transfers import without_cudnn_attention
 from prefixscore._engine.device.widening import InFloat32
 from prefixscore._engine.trie.fans import Limits
+from prefixscore._errors import UsageError
 from prefixscore._model import Model
 from prefixscore._model.source import Source
 from prefixscore._model.weights import load_body
@@ -24,6 +25,8 @@ from prefixscore.tasks._audio.sample import AudioSample
 
 class AudioModel:
     def __init__(self, model: Model) -> None:
+        if model.options.dtype == "int16":
+            raise UsageError("--dtype int16 is for models that read text, and not for audio-loss")
         self.config = read_audio_config(model)
         self._device, self._stats = model.device, model.stats
         on_cpu = self._device.type == "cpu"

@@ -25,9 +25,9 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
-def commands():
+def commands_in(*consoles):
     """Each command's words, and the output that the page shows for it."""
-    for block in blocks("console"):
+    for block in consoles:
         for step in re.split(r"^\$ ", block.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
             command = re.match(r"('[^']*'|[^'\n])*", step)[0]  # a quoted word may span lines
             yield shlex.split(command), step.removeprefix(command)
@@ -63,7 +63,7 @@ def test_the_tutorial_prints_what_it_shows(cli, tmp_path, monkeypatch):
     defaults = inspect.signature(serve).parameters
     address = f"http://{defaults['host'].default}:{defaults['port'].default}"
 
-    for words, shown in commands():
+    for words, shown in commands_in(*blocks("console")):
         match words:
             case ["prefixscore", "serve", *flags]:
                 app, printed = application(flags), f"Ready {address}"

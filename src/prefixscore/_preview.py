@@ -62,7 +62,8 @@ def _shown(speller: Speller, row: Any, *, whole: bool) -> Iterator[Line]:
         for question in islice(asked, _CANDIDATES):
             yield from _fan(speller, question.row.fan, whole=whole)
             for number, order in enumerate(question.orders[1:_CANDIDATES], 2):
-                yield from _fan(speller, order.fan, f"Order {number}", after=question.row.fan)
+                name = f"Order {number}" if row.rotates else "Prompt"
+                yield from _fan(speller, order.fan, name, after=question.row.fan)
             for fan in question.baselines[:1]:
                 yield from islice(_fan(speller, fan, "Baseline", after=question.row.fan), 1)
     else:

@@ -43,7 +43,14 @@ _WRITTEN_OTHERWISE: dict[str, tuple[str, Any, Any, Any]] = {
     "rotations": ("--rotations", str | None, "N|all", str),
 }
 # A newline is hard to type in a shell, so these options take `\n` and `\t`.
-_WITH_ESCAPES = ("template", "baseline", "candidate", "candidate_prefix", "candidate_suffix")
+_WITH_ESCAPES = (
+    "template",
+    "baseline",
+    "context",
+    "candidate",
+    "candidate_prefix",
+    "candidate_suffix",
+)
 # Options that a file may hold: the flag that names the file, and its help.
 _IN_FILES = {
     "template": ("--template-file", "The template, exactly as this file has it."),

@@ -15,7 +15,7 @@ from prefixscore._errors import UsageError, reworded
 from prefixscore._table.cells import as_python
 from prefixscore._table.column_names import find_column
 from prefixscore._table.rows import JSON_TEXT, lending
-from prefixscore._table.schema import input_columns
+from prefixscore._table.schema import input_columns, retyped
 from prefixscore._table.task import Task
 from prefixscore._text.template import is_media
 
@@ -60,22 +60,13 @@ def with_results(batch: Any, task: Task[Any], run: Run) -> Any:
 
 def _table_with_results(table: pa.Table, run: Run) -> pa.Table:
     """A slice of a column of views counts all the column's bytes, so every row would look huge."""
-    plain = pa.schema(map(_without_views, table.schema))
+    plain = pa.schema(retyped(field, _INSTEAD_OF_VIEWS) for field in table.schema)
     if plain == table.schema:
         return run(table)
     found = run(table.cast(plain))
     for place in range(table.num_columns, found.num_columns):
         table = table.append_column(found.field(place), found.column(place))
     return table
-
-
-def _without_views(field: pa.Field) -> pa.Field:
-    kind, inner = field.type, [field.type.field(n) for n in range(field.type.num_fields)]
-    if (plain := list(map(_without_views, inner))) != inner and not pa.types.is_map(kind):
-        return field.with_type(
-            pa.struct(plain) if pa.types.is_struct(kind) else pa.large_list(*plain)
-        )
-    return field.with_type(_INSTEAD_OF_VIEWS.get(kind.id, kind))
 
 
 class _TypedList(list[Any]):

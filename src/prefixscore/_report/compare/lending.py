@@ -18,7 +18,7 @@ from prefixscore._report.observations import makes_picks
 from prefixscore.tasks import ScoreTask
 
 _QUESTIONS = "questions_column", "questions", "question", "multi_label"
-_OFFERS = "candidates_column", "candidate", "candidates", *_QUESTIONS
+_OFFERS = "candidates_column", "candidate", "candidates", "context", *_QUESTIONS
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class Wording:
             if prompt is not None and not isinstance(prompt, str):
                 return self._of_ids(prompt, candidates, tokenizer)
         texts = as_texts(candidates)
-        orders = self._orders(texts)
+        orders = self._orders(row, texts)
         examples, warnings = draw.before({self._about(marked): _bare(texts)}) if draw else ([], ())
         chat = chat_about([*marked.files, *(file for one in examples for file in one.images)])
 
@@ -104,7 +104,7 @@ class Wording:
 
     def solved(self, marked: Marked, candidates: list[Any], right: int) -> Example:
         texts = as_texts(candidates)
-        order = self._orders(texts)[0]
+        order = self._orders(marked.row, texts)[0]
         prompt = marked.before(self._prompt(marked.row, order))
         if self.chat:
             parse_messages(prompt)  # so that bad ones are refused now
@@ -120,7 +120,7 @@ class Wording:
             cells = [[(one["role"], text_of(one)) for one in parse_messages(cells[0])]]
         return digest(*cells, *marked.first)
 
-    def _orders(self, texts: tuple[str, ...]) -> list[Order]:
+    def _orders(self, row: Row, texts: tuple[str, ...]) -> list[Order]:
         return lettered(texts, self.rotations) if self.letters else [Order("", texts)]
 
     def _prompt(self, row: Row, order: Order) -> Any:

@@ -28,9 +28,10 @@ from prefixscore._table.chat_task import TOOLS
 from prefixscore._table.image_task import Marked, lone_row_images
 from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.schema import input_columns
-from prefixscore._table.task import Row
+from prefixscore._table.task import Result, Row
 from prefixscore._text.chat import Chat
 from prefixscore._text.template import Template
+from prefixscore.tasks._score.contexts import ContextWording, check_contexts, rank_contexts
 from prefixscore.tasks._score.posing import Wording, affixed
 from prefixscore.tasks._score.ranking import Normalize, ScoreRequest, rank_requests, score_type
 
@@ -48,6 +49,12 @@ class ScoreTask(AskingTask[ScoreRequest]):
     template: str | None = option(None, help=r"Build the prompt from columns: 'Q: {text}\nA:'.")
     candidate: list[str] | None = option(
         None, help="One candidate, as fixed text or from columns: ' {sol1}'. Repeatable."
+    )
+    context: list[str] | None = option(
+        None, help="One of several prompts that compete for the one --candidate. Repeatable."
+    )
+    blank_column: str | None = option(
+        None, help="A text with a _ in it, whose sides --context can use as {before} and {after}."
     )
     candidates: Sequence[str] | None = field(default=None)
     """The same candidates for every row, in place of a column."""
@@ -81,6 +88,7 @@ class ScoreTask(AskingTask[ScoreRequest]):
             )
         if self.candidate and self.candidates is not None:
             raise UsageError("give either --candidate or --candidates-file, not both")
+        check_contexts(self)
         if self.gold_labels:
             self._check_labels(self.gold_labels)
         if not self.chat and (flags := self._chat_flags("end_turn")):
@@ -91,7 +99,9 @@ class ScoreTask(AskingTask[ScoreRequest]):
     def _check_labels(self, labels: Sequence[str]) -> None:
         if not self.gold_column:
             raise UsageError("--gold-labels needs --gold-column")
-        if (fixed := self.candidate or self.candidates) and len(fixed) != len(labels):
+        if (fixed := self.context or self.candidate or self.candidates) and len(fixed) != len(
+            labels
+        ):
             raise UsageError(
                 f"--gold-labels has {len(labels)} values, but there are {len(fixed)} candidates"
             )
@@ -117,11 +127,18 @@ class ScoreTask(AskingTask[ScoreRequest]):
 
     @property
     def _wording(self) -> Wording:
+        if self.context:
+            return ContextWording.of(self)
         return Wording(**{own.name: getattr(self, own.name) for own in fields(Wording)})
 
     @cached_property
+    def _contexts(self) -> ContextWording:
+        return ContextWording.of(self)
+
+    @cached_property
     def _candidate_templates(self) -> list[Template]:
-        return [Template(text, may_be_fixed=True) for text in self.candidate or ()]
+        texts = None if self.context else self.candidate
+        return [Template(text, may_be_fixed=True) for text in texts or ()]
 
     def required_columns(self) -> list[tuple[str, ...]]:
         wording = self._wording
@@ -142,7 +159,8 @@ class ScoreTask(AskingTask[ScoreRequest]):
         return [*first, *self._wording.prompt_columns]
 
     def message_columns(self) -> list[str]:
-        return [self.prompt_column] if self.chat and self.template is None else []
+        reads_prompts = self.template is None and not self.context
+        return [self.prompt_column] if self.chat and reads_prompts else []
 
     def for_columns(self, names: Collection[str]) -> Self:
         is_taken = self._names_best and self.column_prefix + "best_candidate" in names
@@ -192,8 +210,10 @@ class ScoreTask(AskingTask[ScoreRequest]):
         rows, again = tee(rows)
         return each(request, encode_posed(model, each(posed, rows), cut=bool(self.truncate)), again)
 
-    def run(self, model: Model, rows: Sequence[ScoreRequest]) -> pa.Table:
-        return rank_requests(model, rows)
+    def run(
+        self, model: Model, rows: Sequence[ScoreRequest]
+    ) -> pa.Table | Iterator[Result | RowError]:
+        return rank_contexts(model, rows) if self.context else rank_requests(model, rows)
 
     def cost(self, rows: Sequence[ScoreRequest]) -> int:
         return joint_cost([order.fan for request in rows for order in request.question.orders])
@@ -233,6 +253,8 @@ class ScoreTask(AskingTask[ScoreRequest]):
 
     def _candidates_of(self, row: Row) -> list[Any]:
         """A blank option is empty text."""
+        if self.context:
+            return self._contexts.contexts(row)
         if self.candidate:
             return [_option(template, row) for template in self._candidate_templates]
         if self.candidates is not None:

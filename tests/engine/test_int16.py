@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from benchmarks import tiny_vision
 from benchmarks.architectures import TRACING_ONLY
 from prefixscore import RowError, Scorer, UsageError
 from prefixscore._engine.cpu.int16 import build, convert
@@ -17,6 +18,7 @@ from prefixscore._engine.cpu.int16.linear import Int16Linear
 from prefixscore.tasks import AudioLossTask
 from tests.batch.jobs import save_rows
 from tests.engine.strategies import branching_paths, hybrid, score_paths
+from tests.model import schemes
 from tests.support import (
     CASES,
     ROOT,
@@ -188,6 +190,27 @@ def test_a_reward_model_has_a_drift_of_its_own(tmp_path):
     fans = ours.classified(ours.tokenizer.encode([TEXT, TEXT[:40]]))
     assert ours.classifier(fans) == pytest.approx(exact.classifier(fans), abs=0.01)
     assert 0 < ours.classifier.drift < 0.01 and ours.method.kernel
+
+
+def test_images_share_a_forest_and_their_tower_stays_in_float32(tmp_path):
+    processor = tiny_vision.tiny_processor("idefics3")
+    model = tiny_vision.tiny_vision_model("idefics3", processor)
+    folder = tiny_vision.save(model, processor, tmp_path)
+    exact, ours = (Scorer(folder, dtype=dtype) for dtype in ("float32", "int16"))
+    expected, found = (
+        [score.log_prob for score in one.score("So?", ["a", "b c"], images=[tiny_vision.noise(0)])]
+        for one in (exact, ours)
+    )
+    assert found != expected and found == pytest.approx(expected, abs=0.01)
+    assert ours.mode_reason == exact.mode_reason and not ours._model.notes
+
+
+def test_a_checkpoint_that_is_dequantised_as_it_loads_is_converted(tmp_path):
+    folder = schemes.fp8(tmp_path)
+    exact, ours = (Scorer(folder, dtype=dtype) for dtype in ("float32", "int16"))
+    expected, found = (one.score([5, 6, 7], [[8, 9]])[0].log_prob for one in (exact, ours))
+    assert (ours.info.quantization, ours.info.dtype) == ("fp8", "int16")
+    assert found != expected and found == pytest.approx(expected, abs=0.01)
 
 
 def test_a_job_records_it_and_verify_checks_it(score, cli, tiny_model, int16, tmp_path):

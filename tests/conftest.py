@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import shutil
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
             group = "report" if item.path.parent.name == "report" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=_needs_ray, reverse=True)  # the longest group starts first
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every later search for garbage would go through all that was imported
 
 
 def _needs_ray(item):

@@ -98,6 +98,7 @@ def test_a_failure_or_ctrl_c_leaves_no_pass_running_and_nothing_cached(error, po
         if position in positions:
             if error is ZeroDivisionError:
                 raise error
+            ended.wait(0.05)  # until the caller waits: Python drops a Ctrl-C inside a finaliser
             os.kill(os.getpid(), signal.SIGINT)
             ended.wait(0.3)
         late.append(ended.is_set())

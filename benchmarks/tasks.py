@@ -1,6 +1,6 @@
 """Time perplexity, pairs and rerank against what people run today, taking turns in one run.
 
-python -m benchmarks.tasks [perplexity] [pairs] [rerank]
+python -m benchmarks.tasks [perplexity] [pairs] [rerank] [encoder]
 """
 
 import argparse
@@ -23,6 +23,7 @@ from prefixscore.tasks import PairsTask, PerplexityTask, RerankTask
 
 DRAW = random.Random(0)
 BATCH_SIZES = (1, 4)
+ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def words(count: int) -> str:
@@ -96,13 +97,29 @@ def rerank(model: str, folder: str):
     return ours(Scorer(folder, task=RerankTask(), device="cpu"), table, "relevance"), theirs
 
 
+def encoder(*_: str):
+    """Three queries, each over 50 documents of 30 to 300 words, evenly spread on a log scale."""
+    from sentence_transformers import CrossEncoder
+
+    lengths = np.geomspace(30, 300, 150).round().astype(int).tolist()
+    DRAW.shuffle(lengths)
+    rows = [{"query": words(8), "documents": list(map(words, lengths[n::3]))} for n in range(3)]
+    texts = [(row["query"], document) for row in rows for document in row["documents"]]
+    model, scorer = CrossEncoder(ENCODER, device="cpu"), Scorer(ENCODER, device="cpu")
+
+    def theirs(batch_size):
+        return model.predict(texts, batch_size=8 * batch_size)
+
+    return lambda: np.ravel([row["relevance"] for row in scorer(rows)]), theirs
+
+
 def timed(function, *arguments):
     started = time.perf_counter()
     return np.array(function(*arguments)), time.perf_counter() - started
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (perplexity, pairs, rerank)}
+    jobs = {job.__name__: job for job in (perplexity, pairs, rerank, encoder)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")

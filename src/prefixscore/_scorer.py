@@ -112,7 +112,7 @@ class Scorer:
         has_head = head is not None or (task is None and self._model.kind.agentjev_weights)
         if isinstance(task, DecideTask) or (has_head and task is None):
             task = self._decider
-        ranks = task is None and self._model.kind.is_classifier
+        ranks = task is None and self._model.kind.only_ranks
         self._task: Task[Any] = task or (RerankTask() if ranks else ScoreTask())
         tasks = [self._task, *([self._decider] if has_head and task is not self._decider else [])]
         self._decider = self._decider.for_any_questions()  # `decide` is given its own

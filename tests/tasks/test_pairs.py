@@ -229,7 +229,7 @@ def test_a_reward_model_scores_a_text_that_starts_the_other(end, tmp_path):
 def test_other_heads_are_refused(tmp_path):
     with pytest.raises(UsageError, match="has 3 labels"):
         Scorer(save_model(tmp_path / "a", classifier(num_labels=3)), task=PairsTask())
-    with pytest.raises(UsageError, match=r"is an encoder \(bert\).*nothing can be shared"):
-        Scorer(save_model(tmp_path / "b", classifier("bert")))
+    with pytest.raises(UsageError, match=r"is an encoder \(bert\).*suits only rerank"):
+        Scorer(save_model(tmp_path / "b", classifier("bert")), task=PairsTask())
     with pytest.raises(UsageError, match="suits pairs and rerank"):
         Scorer(save_model(tmp_path / "c", classifier())).score("a", ["b"])

@@ -40,7 +40,7 @@ class ServedModel:
         self._thread = ThreadPoolExecutor(1, "prefixscore-model")
         self._loading: Future[Batcher] | None = None
         self._failure: str | None = None
-        self._ranks_only = False
+        self._ranks_only = self.is_encoder = False
 
     def load(self) -> Future[Batcher]:
         """Callers share one attempt. After a failure, the next call tries again."""
@@ -114,7 +114,7 @@ class ServedModel:
                 model, options = Model(self._options), self._options
                 if options.compile == "auto" and model.device.type == "cuda":
                     options = replace(options, compile="on")  # now, while no request waits
-                self._ranks_only = model.kind.is_classifier
+                self._ranks_only, self.is_encoder = model.kind.only_ranks, model.kind.is_encoder
                 if not self._is_alone and (self.decider.head or model.kind.agentjev_weights):
                     self.decider = DecideTask(
                         head=self.decider.head

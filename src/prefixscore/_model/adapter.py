@@ -1,5 +1,6 @@
 """Putting a PEFT adapter on its base model, so that the result is what PEFT's forward gives."""
 
+import re
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ from prefixscore._errors import UsageError
 from prefixscore._model.source import Source
 from prefixscore._model.weights import WrongWeightsError, some
 
+_HEAD = re.compile(r"\.(score|classifier)\.")
 _WHOLE_TABLES = (".weight", ".base_layer.weight")
 
 
@@ -25,7 +27,7 @@ def with_adapter(module: Any, adapter: Source) -> Any:
             f"{config.peft_type.value} adds virtual tokens, which cannot be scored with"
         )
     weights = peft.load_peft_weights(adapter.name, "cpu", revision=adapter.commit)
-    if config.task_type == "SEQ_CLS" and not any(".score." in name for name in weights):
+    if config.task_type == "SEQ_CLS" and not any(map(_HEAD.search, weights)):
         raise ValueError("it has no weights for the classification head")
     _grow_vocabulary(module, weights)
     # After a resize, PEFT saves each whole table a second time, under its inner name.

@@ -25,7 +25,7 @@ class Kind:
             raise UsageError(self._why_not_causal)
 
     @cached_property
-    def is_classifier(self) -> bool:
+    def only_ranks(self) -> bool:
         """Whether it has a classification or value head. If that cannot be run, this raises."""
         try:
             config = self._checkpoint.config
@@ -34,17 +34,22 @@ class Kind:
         if not self._has_classification_head:
             return bool(self.value_head)
         name, adapter = self._checkpoint.name, self._checkpoint.adapter
-        is_encoder = not getattr(config, "is_decoder", True)
-        if is_encoder or not self._loads_as_causal:
-            raise UsageError(
-                f"{name} is an encoder ({config.model_type}): each of its tokens sees the later "
-                "ones, so nothing can be shared. Run it with sentence-transformers"
-            )
-        if config.num_labels > 2 and not adapter:  # a config that names no number is read as 2
+        most = 2 if self._is_decoder else 1  # a config that names no number is read as 2
+        if config.num_labels > most and not adapter:
             raise UsageError(
                 f"{name} has {config.num_labels} labels, and a score needs exactly one"
             )
         return True
+
+    @cached_property
+    def is_classifier(self) -> bool:
+        """Whether that head is on a causal model."""
+        return self.only_ranks and not self.is_encoder
+
+    @cached_property
+    def is_encoder(self) -> bool:
+        """Whether that head is on a model whose tokens see the later ones, such as BERT."""
+        return self.only_ranks and self._has_classification_head and not self._is_decoder
 
     @cached_property
     def value_head(self) -> Path | None:
@@ -93,6 +98,10 @@ class Kind:
         has_encoder = getattr(self._checkpoint.config, "is_encoder_decoder", False)
         return not has_encoder and any(self.causal_loaders())
 
+    @property
+    def _is_decoder(self) -> bool:
+        return getattr(self._checkpoint.config, "is_decoder", True) and self._loads_as_causal
+
     @cached_property
     def _has_classification_head(self) -> bool:
         classes, adapter = self._checkpoint.config.architectures or (), self._checkpoint.adapter
@@ -114,6 +123,11 @@ class Kind:
             return (
                 f"{name} is an AgentJev checkpoint: it has no output layer, so it cannot give "
                 "log-probabilities; use it with decide"
+            )
+        if self._has_classification_head and not self._is_decoder:
+            return (
+                f"{name} is an encoder ({checkpoint.config.model_type}), not a causal language "
+                "model; with a head of one label, it suits only rerank"
             )
         classes = checkpoint.config.architectures or []
         if any(map(_has_no_output_layer, classes)) or not self._loads_as_causal:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from prefixscore._engine.drift import Drift
+from prefixscore._engine.drift import Drift, usual_distance
 from prefixscore._engine.trie.fans import Stats
 from prefixscore._engine.trie.ragged import Tokens
 from prefixscore._errors import UsageError, reworded
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from prefixscore._engine.engine import Engine
+    from prefixscore._engine.unpacked.encoder import Encoder
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +82,8 @@ class Loader:
         from transformers import AutoModelForSequenceClassification as Auto
 
         # An adapter brings the head that its base model lacks.
-        load = partial(self._load_with, partial(Auto.from_pretrained, num_labels=1), "score.")
+        head = "classifier." if self.kind.is_encoder else "score."
+        load = partial(self._load_with, partial(Auto.from_pretrained, num_labels=1), head)
         return self.with_headroom(load, lambda whole: whole.base_model)
 
     def vision_model(self, language: Any) -> Any:
@@ -131,16 +133,13 @@ class Loader:
         return load()
 
     def start_engine(self, module: Any, stats: Stats) -> tuple["Engine", Drift]:
-        import torch
-
         from prefixscore._engine.cpu.int16.convert import to_int16
         from prefixscore._engine.cpu.prepack import prepack
         from prefixscore._engine.engine import Engine
         from prefixscore._engine.hf.backbone import Backbone
         from prefixscore._engine.hf.precision import measure_drift
 
-        cache_mb = self.options.prefix_cache_mb
-        rounded = self.checkpoint.config.dtype not in (self.dtype, torch.bfloat16)
+        cache_mb, rounded = self.options.prefix_cache_mb, self._rounds_weights
         with self._running():
             if self.dtype_name == "int16":
                 backbone, drift = to_int16(module, self._sample(), self._note)
@@ -159,6 +158,29 @@ class Loader:
                 cache_bytes=None if cache_mb is None else int(cache_mb * 2**20),
             )
         return engine, drift
+
+    def start_encoder(self, stats: Stats) -> tuple["Encoder", Drift]:
+        from prefixscore._engine.cpu.int16.convert import to_int16
+        from prefixscore._engine.cpu.prepack import prepack
+        from prefixscore._engine.unpacked.encoder import Encoder, head_drift, head_values
+
+        module, sample, owns = self.sequence_classifier(), self._sample(), self.owns_weights
+        with self._running():
+            if self.dtype_name == "int16":
+                exact = head_values(module, sample)
+                to_int16(module.base_model, sample, self._note)
+                drift = Drift("int16", usual_distance(head_values(module, sample), exact))
+            else:
+                if owns and not getattr(module, "is_quantized", False):
+                    prepack(module.to(self.device).base_model)
+                drift = head_drift(module, sample, weights_rounded=self._rounds_weights)
+            return Encoder(module, stats, self.options.max_batch_tokens, may_copy=owns), drift
+
+    @property
+    def _rounds_weights(self) -> bool:
+        import torch
+
+        return self.checkpoint.config.dtype not in (self.dtype, torch.bfloat16)
 
     @property
     def _asked_dtype(self) -> DType:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
     from prefixscore._engine.choose.sight import Trial
     from prefixscore._engine.engine import Engine
+    from prefixscore._engine.unpacked.encoder import Encoder
 
 _Kept = TypeVar("_Kept")
 
@@ -55,7 +56,7 @@ class Model:
     def _open(self, loader: Loader) -> None:
         self.loader, self.options, self.notes = loader, loader.options, loader.notes
         self.checkpoint, self.kind = loader.checkpoint, loader.kind
-        self.running: Engine | None = None
+        self.running: Engine | Encoder | None = None
         """The engine that was started last, if any."""
         self.drift = Drift()
         self._kept: dict[Hashable, Any] = {}
@@ -162,6 +163,12 @@ class Model:
         engine = self._start_engine(module.base_model)
         with self.checkpoint.loading("classification head"):
             return Classifier.of(module, engine, self.drift)
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        encoder, self.drift = self.loader.start_encoder(self.stats)
+        self.running, self.limits = encoder, encoder.limits
+        return encoder
 
     def classified(self, paths: Sequence[Tokens], pictures: Sequence[Picture] = ()) -> list[Fan]:
         """The paths as the classification head reads them: up to the last token that is no pad."""

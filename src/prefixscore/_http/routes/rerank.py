@@ -59,7 +59,7 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
     @router.post("/v1/rerank")
     @router.post("/v2/rerank")
     async def rerank(body: RerankBody, call: Request) -> RerankReply:
-        """The documents in the order of their relevance to the query, from 0 to 1."""
+        """The documents in the order of their relevance to the query."""
         served = catalog.find(body.model)
         given = [body.documents] if isinstance(body.documents, str) else body.documents
         sizes.check_count("documents", len(given), limits)
@@ -81,8 +81,8 @@ def routes(catalog: Catalog, limits: RequestLimits) -> APIRouter:
 
         [found], usage = await served.answer(prepare)
         best = found["ranking"][: body.top_n or None]
-        # Clients expect 0 to 1, even of a checkpoint that gives raw logits.
-        relevance = sigmoid(found["logits"]).tolist()
+        # An encoder's clients have thresholds from sentence-transformers. Others expect 0 to 1.
+        relevance = found["relevance"] if served.is_encoder else sigmoid(found["logits"]).tolist()
         results = [{"index": n, "relevance_score": relevance[n]} for n in best]
         by_default = body.return_documents is None and route_of(call.scope) != "/v2/rerank"
         for result in results if body.return_documents or by_default else ():

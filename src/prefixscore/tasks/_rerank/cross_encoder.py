@@ -1,10 +1,10 @@
 """What sentence-transformers' `CrossEncoder` would do with a checkpoint, read from its files."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,14 @@ _ROLES = ("query", "document")
 _LONGEST_REAL_LENGTH = 10**9  # a tokenizer with no limit has a far larger number
 
 
+class Joined(NamedTuple):
+    tokens: Tokens
+    types: Sequence[int] | None = None
+    """Each token's segment, if the tokenizer gives them."""
+    cut: bool = False
+    """Whether the checkpoint's own limit cut it."""
+
+
 @dataclass(frozen=True)
 class CrossEncoder:
     activation: Callable[[np.ndarray], np.ndarray]
@@ -38,25 +46,31 @@ class CrossEncoder:
     cutter: Any = None
     """A copy of the tokenizer, since asking one to truncate changes it for all its users."""
 
-    def tokens(self, tokenizer: Tokenizer, query: str, document: str) -> tuple[Tokens, bool]:
-        """The pair's tokens, and whether they were cut."""
-        check_unicode(query + document)
-        length, pair = self.max_length, ((self.instruction or "") + query, document)
+    def joined(self, tokenizer: Tokenizer, query: str, documents: Sequence[str]) -> list[Joined]:
+        """The query with each document."""
+        check_unicode("".join([query, *documents]))
         if self.message_format:
-            whole = self._as_messages(tokenizer, query, document)
-        else:
-            whole = np.array(tokenizer.hf([pair], verbose=False)["input_ids"][0], np.int32)
-        if not length or len(whole) <= length:
-            return whole, False
-        if not self.message_format:
-            strategy = _setting(self.processing, "truncation", "longest_first")
+            return [self._in_a_chat(tokenizer, query, document) for document in documents]
+        pairs = [((self.instruction or "") + query, document) for document in documents]
+        found, length = _encoded(tokenizer.hf, pairs, cut=False, verbose=False), self.max_length
+        if long := [n for n, one in enumerate(found) if length and len(one.tokens) > length]:
+            cuts = {"truncation": _setting(self.processing, "truncation", "longest_first")}
             # The library has no type of its own for this.
             with reworded("too long: ", Exception, to=RowError):
-                cut = self.cutter([pair], truncation=strategy, max_length=length)["input_ids"][0]
-            return np.array(cut, np.int32), True
+                cut = _encoded(
+                    self.cutter, [pairs[n] for n in long], cut=True, max_length=length, **cuts
+                )
+            for number, one in zip(long, cut, strict=True):
+                found[number] = one
+        return found
+
+    def _in_a_chat(self, tokenizer: Tokenizer, query: str, document: str) -> Joined:
+        length, whole = self.max_length, self._as_messages(tokenizer, query, document)
+        if not length or len(whole) <= length:
+            return Joined(whole)
         kept = whole[-length:] if tokenizer.hf.truncation_side == "left" else whole[:length]
         ending = self._ending(tokenizer)[-length:]
-        return np.concatenate([kept[: length - len(ending)], ending]), True
+        return Joined(np.concatenate([kept[: length - len(ending)], ending]), cut=True)
 
     def _ending(self, tokenizer: Tokenizer) -> Tokens:
         """What the template writes after the document. It is kept, as the score is read there."""
@@ -97,7 +111,7 @@ def read_cross_encoder(model: Model) -> CrossEncoder | None:
         elif not saved:
             found = replace(found, message_format=_format_that_shows(found, model))
 
-        if saved or model.kind.is_classifier:
+        if saved or model.kind.only_ranks:
             tokens = _logit_tokens(model, _json(model, "modules.json")[1:] if saved else [])
         elif found.message_format and _is_made_for_pairs(found, model.tokenizer):
             tokens = _yes_and_no(model)
@@ -113,6 +127,13 @@ def read_cross_encoder(model: Model) -> CrossEncoder | None:
         )
 
 
+def _encoded(hf: Any, pairs: list[tuple[str, str]], *, cut: bool, **options: Any) -> list[Joined]:
+    found = hf(pairs, return_attention_mask=False, **options)
+    types = found.get("token_type_ids") or [None] * len(pairs)
+    both = zip(found["input_ids"], types, strict=True)
+    return [Joined(np.array(ids, np.int32), own, cut) for ids, own in both]
+
+
 def _setting(processing: Mapping[str, Mapping[str, Any]], name: str, default: Any) -> Any:
     groups = (processing.get(group, {}) for group in ("chat_template", "text", "common"))
     return next((group[name] for group in groups if name in group), default)
@@ -125,6 +146,8 @@ def _max_length(model: Model, first_module: Mapping[str, Any]) -> int | None:
         return None
     usual = first_module.get("max_seq_length") or model.tokenizer.hf.model_max_length
     length = _setting(processing, "max_length", None) or usual
+    if model.kind.is_encoder and context:  # which is always cut, whatever its tokenizer says
+        return min(length, context)
     return length if length <= (context or _LONGEST_REAL_LENGTH) else None
 
 
@@ -133,7 +156,7 @@ def _is_made_for_pairs(found: CrossEncoder, tokenizer: Tokenizer) -> bool:
     source = str(tokenizer.hf.chat_template)
     if all(re.search(f"[\"']{role}[\"']", source) for role in _ROLES):
         return True
-    frame = tokenizer.hf.decode(found.tokens(tokenizer, "", "")[0]).lower()
+    frame = tokenizer.hf.decode(found.joined(tokenizer, "", [""])[0].tokens).lower()
     return "add_generation_prompt" not in source and all(role in frame for role in _ROLES)
 
 
@@ -163,7 +186,7 @@ def _activation(settings: Mapping[str, Any], config: Any) -> Callable[[np.ndarra
 
 def _logit_tokens(model: Model, later_modules: list[dict[str, str]]) -> list[int]:
     kinds = [module["type"].rpartition(".")[2] for module in later_modules]
-    if kinds != ([] if model.kind.is_classifier else ["LogitScore"]):
+    if kinds != ([] if model.kind.only_ranks else ["LogitScore"]):
         raise UsageError(
             f"{model.checkpoint.name} is a CrossEncoder ending in {', '.join(kinds) or 'nothing'}; "
             "only a classification head or a LogitScore can be run"
@@ -178,9 +201,9 @@ def _format_that_shows(found: CrossEncoder, model: Model) -> str | None:
     tokenizer, texts = model.tokenizer, ("onequery", "onedocument")
     for name in ("flat", "structured") if tokenizer.hf.chat_template else ():
         try:
-            tokens, _ = replace(found, message_format=name).tokens(tokenizer, *texts)
+            [one] = replace(found, message_format=name).joined(tokenizer, texts[0], texts[1:])
         except RowError:
             continue
-        if all(text in tokenizer.hf.decode(tokens) for text in texts):
+        if all(text in tokenizer.hf.decode(one.tokens) for text in texts):
             return name
     return None

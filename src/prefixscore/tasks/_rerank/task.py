@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from itertools import islice, tee
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import pyarrow as pa
 
 from prefixscore._engine.trie.fans import Fan
+from prefixscore._engine.trie.pairs import Pair
 from prefixscore._errors import RowError, UsageError, check_finite, each, or_raise
 from prefixscore._labels.gold_task import WITH_GOLD, GoldTask, tally_readings
 from prefixscore._labels.ranking import (
@@ -26,10 +28,16 @@ from prefixscore._table.rows import list_in, read_rows
 from prefixscore._table.task import Result, Row
 from prefixscore._text import rule
 from prefixscore._text.template import Template
-from prefixscore.tasks._rerank.cross_encoder import CrossEncoder, read_cross_encoder, sigmoid
+from prefixscore.tasks._rerank.cross_encoder import (
+    CrossEncoder,
+    Joined,
+    read_cross_encoder,
+    sigmoid,
+)
 
 _INSTRUCTION = "Say whether the document answers the query."
 _PROMPT = "Query: {query}\n\nDocument: {document}\n\nDoes the document answer the query, yes or no?"
+_DOCUMENTS_AT_ONCE = 32
 _Judge = Callable[[Any], dict[str, float]]
 
 
@@ -101,12 +109,23 @@ class RerankTask(GoldTask[Query]):
         )
 
     def check(self, model: Model) -> None:
-        super().check(model)
+        if not model.kind.is_encoder:
+            super().check(model)
         encoder = self._cross_encoder(model)
         if self.chat and encoder:
             raise UsageError(f"{model.checkpoint.name} is a reranker, so it takes no --chat")
         if self.chat:
             self._check_template(model)
+
+    def load(self, model: Model) -> None:
+        if model.kind.is_encoder:
+            _ = model.encoder
+        else:
+            super().load(model)
+
+    def cost(self, rows: Sequence[Query]) -> int:
+        is_unshared = bool(rows) and isinstance(rows[0].fans[0], Pair)
+        return sum(row.size for row in rows) if is_unshared else super().cost(rows)
 
     def prepare(self, model: Model, rows: Iterable[Row]) -> Iterator[Query | RowError]:
         return each(partial(self._query, model), rows)
@@ -116,6 +135,8 @@ class RerankTask(GoldTask[Query]):
         if not encoder:
             values = model.engine.score(fans).totals().reshape(-1, 2) @ [1, -1]
             error = model.drift.of_totals(fans[0].branches.lengths.sum())
+        elif model.kind.is_encoder:
+            values, error = model.encoder(cast(list[Pair], fans)), np.array(model.drift.token)
         elif model.kind.is_classifier:
             values, error = model.classifier(fans), np.array(model.classifier.drift)
         else:
@@ -193,47 +214,69 @@ class RerankTask(GoldTask[Query]):
         may_cut = self.truncate or own_length
         keeps_end = bool(own_length) and tokenizer.hf.truncation_side == "left"
         documents, fans, cuts = _documents(row[self.documents_column]), {}, []
-        # The longest first, so that a row with one too long is refused before much work is done.
-        for number, whole in sorted(enumerate(documents), key=lambda item: -len(item[1])):
+
+        def bounded(number: int) -> str:
+            whole = documents[number]
             if not may_cut:
                 tokenizer.refuse_huge(whole, context, f"document {number}")
-            document = whole
             if found := tokenizer.excess(whole, limit, at_end=keeps_end):
-                document = whole[-found[0] :] if keeps_end else whole[: found[0]]
-            fan, was_cut = self._fan(model, row, query, document)
+                return whole[-found[0] :] if keeps_end else whole[: found[0]]
+            return whole
+
+        # The longest first, so that a row with one too long is refused before much work is done.
+        order = sorted(range(len(documents)), key=lambda number: -len(documents[number]))
+        texts, again = tee(map(bounded, order))
+        tried = self._fans(model, row, query, again)
+        for number, document, (fan, was_cut) in zip(order, texts, tried, strict=True):
             while limit and (excess := fan.longest - limit) > 0:
                 if not (may_cut and document):
                     sizes = f"{fan.longest} tokens, but {whose} is {limit}"
                     raise RowError(f"too long: with document {number} the prompt has {sizes}")
                 document = tokenizer.without_last(document, excess)
-                fan, _ = self._fan(model, row, query, document)
+                [(fan, _)] = self._fans(model, row, query, iter([document]))
             rule.check_tokens(fan, model.limits)
             fans[number] = fan
-            cuts += [number] * (was_cut or len(document) < len(whole))
+            cuts += [number] * (was_cut or len(document) < len(documents[number]))
         what = f"the reranker's own limit of {limit} tokens cut the prompt of"
         warning = f"truncated: {what if own_length else 'the end was cut from'} document "
         warnings = (warning + ", ".join(map(str, sorted(cuts))),) if cuts else ()
         return Query([fans[number] for number in range(len(documents))], warnings)
 
-    def _fan(self, model: Model, row: Row, query: str, document: str) -> tuple[Fan, bool]:
-        """Also whether the checkpoint's own limit cut it."""
+    def _fans(
+        self, model: Model, row: Row, query: str, documents: Iterator[str]
+    ) -> Iterator[tuple[Fan, bool]]:
+        """Each document's, and whether the checkpoint's own limit cut it."""
         tokenizer, encoder = model.tokenizer, self._cross_encoder(model)
-        prompt = self._template.render({**row, "query": query, "document": document})
-        if encoder:
-            if self.template:
+        if encoder and self.template is None:
+            while some := list(islice(documents, _DOCUMENTS_AT_ONCE)):
+                yield from (
+                    (_path(model, one), one.cut) for one in encoder.joined(tokenizer, query, some)
+                )
+            return
+        for document in documents:
+            prompt = self._template.render({**row, "query": query, "document": document})
+            if encoder:
                 opened = tokenizer.with_bos(*tokenizer.encode([prompt]))
-                path, cut = np.append(opened, tokenizer.closing), False
+                yield _path(model, Joined(np.append(opened, tokenizer.closing))), False
             else:
-                path, cut = encoder.tokens(tokenizer, query, document)
-            if not len(path):
-                raise RowError("empty text: the query and a document have no tokens")
-            [fan] = model.classified([path]) if model.kind.is_classifier else [Fan.to_last(path)]
-            return fan, cut
+                yield self._yes_or_no(model, prompt), False
+
+    def _yes_or_no(self, model: Model, prompt: str) -> Fan:
         if self.chat:
             prompt = self._chat(model).slot([{"role": "user", "content": prompt}]).prompt
         space = "" if self.chat or prompt[-1:].isspace() else " "
         asked = rule.TextRow(prompt, (f"{space}yes", f"{space}no"))
-        return or_raise(*rule.encode_rows(tokenizer, [asked])).fan, False
+        return or_raise(*rule.encode_rows(model.tokenizer, [asked])).fan
+
+
+def _path(model: Model, joined: Joined) -> Fan:
+    if not len(joined.tokens):
+        raise RowError("empty text: the query and a document have no tokens")
+    if model.kind.is_encoder:
+        return Pair.of(joined.tokens, joined.types)
+    if model.kind.is_classifier:
+        return model.classified([joined.tokens])[0]
+    return Fan.to_last(joined.tokens)
 
 
 def _documents(cell: Any) -> list[str]:

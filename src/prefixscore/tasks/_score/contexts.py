@@ -39,7 +39,7 @@ class ContextWording(Wording):
     @staticmethod
     def of(task: Any) -> "ContextWording":
         options = {own.name: getattr(task, own.name) for own in fields(ContextWording)}
-        return ContextWording(**options | {"template": ""})  # no prompt comes from a column
+        return replace(ContextWording(**options), template="")  # no prompt comes from a column
 
     @cached_property
     def _templates(self) -> list[Template]:

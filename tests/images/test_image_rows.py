@@ -1,8 +1,6 @@
 """The forms in which rows hold images, and what each task makes of them."""
 
 import base64
-import struct
-import zlib
 
 import numpy as np
 import pandas as pd
@@ -11,6 +9,7 @@ import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
+from benchmarks.images import png_that_claims
 from benchmarks.tiny_vision import noise
 from prefixscore import RowError, Scorer
 from prefixscore._images.files import ImageFile
@@ -28,21 +27,6 @@ def user(*parts):
 
 def first_scores(rows):
     return [row["error"] or row["scores"][0]["log_prob"] for row in rows]
-
-
-def png_that_claims(width, height):
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + header
-        + chunk(b"IDAT", zlib.compress(bytes(99)))
-        + chunk(b"IEND", b"")
-    )
 
 
 def test_every_form_of_a_cell_is_the_same_image(

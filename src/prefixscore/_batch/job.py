@@ -27,6 +27,7 @@ from prefixscore._batch.store.summary import store_summary
 from prefixscore._batch.store.totals import Totals
 from prefixscore._errors import RunError
 from prefixscore._inputs.fingerprints import IN_RANGES, fingerprints
+from prefixscore._inputs.images import with_folders
 from prefixscore._inputs.locations import as_shown, parse_location
 from prefixscore._inputs.scan import Inputs, scan_inputs
 from prefixscore._model import Model
@@ -59,7 +60,7 @@ def run_job(
         parse_location(source), task, output.location, options=options, spelt=spelt, spread=workers
     )
     check_inputs_are_safe(output, inputs)
-    task = fitted_to(task, inputs.schema.names)
+    task = with_folders(fitted_to(task, inputs.schema.names), inputs)
     progress.step(f"Checking the model {model.checkpoint.name}")
     task.check(model)
     progress.step("Taking the checksums of the input and the model")
@@ -129,6 +130,7 @@ def _describe(
     """The job as it is asked for. Its parts and an automatic dtype depend on where it runs."""
     names = "format", "split", "no_header", "limit", "sample", "group_prefixes"
     reading = {name: getattr(options, name) for name in names}
+    reading["processor_options"] = model.options.processor_options or None
     return Manifest(
         task=task.name,
         **model.checkpoint.identity,

@@ -13,13 +13,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from prefixscore._batch.store.images import as_footer
 from prefixscore._batch.store.manifest import Manifest
 from prefixscore._batch.store.output import OutputFolder
 from prefixscore._batch.store.totals import Totals, totals_of
+from prefixscore._inputs.images import Seen, noting_reads
 from prefixscore._inputs.scan import Inputs, RowReader
 from prefixscore._labels.asking.sampled import SampledTotals
 from prefixscore._model import ModelOptions
 from prefixscore._scorer import Scorer
+from prefixscore._table.run import run_table
 from prefixscore._table.schedules import Overlapped
 from prefixscore._table.task import Task
 
@@ -91,9 +94,10 @@ class PartScorer(Scorer):
 
     def __call__(self, parcel: pa.Table) -> pa.Table:  # type: ignore[override]
         part, started = part_of(parcel), time.time()
-        table = super().__call__(pa.ipc.open_stream(parcel["rows"][0].as_buffer()).read_all())
+        rows, seen = pa.ipc.open_stream(parcel["rows"][0].as_buffer()).read_all(), Seen()
+        table = run_table(noting_reads(self._task, seen), self._model, rows, self._schedule)
         if not isinstance(self._task, SampledTotals):  # which precedes the job's parts
-            self._output.write_part(self._manifest, part, table)
+            self._output.write_part(self._manifest, part, table, as_footer(seen))
         totals = totals_of(self._task, table)
         totals.method, totals.started = self._model.method, started
         totals.notes = self._model.notes

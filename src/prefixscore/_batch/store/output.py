@@ -6,7 +6,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -128,10 +128,16 @@ class OutputFolder:
         except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
             raise self._refusal(name, "is missing or damaged") from error
 
-    def write_part(self, manifest: Manifest, part: int, table: pa.Table) -> None:
+    def write_part(
+        self, manifest: Manifest, part: int, table: pa.Table, notes: Mapping[str, str] = {}
+    ) -> None:
+        """`notes` go into its footer."""
         if self.location.is_local and not (self.location / MANIFEST).info().is_file:
             raise self._gone()
-        self.write_table(part_name(part, manifest.parts), manifest.job_id, table)
+        name = part_name(part, manifest.parts)
+        self.write(
+            name, sealed_parquet(table, {**notes, _JOB_KEY: manifest.job_id, _NAME_KEY: name})
+        )
 
     def write_table(self, name: str, job: str, table: pa.Table, **options: Any) -> None:
         self.write(name, sealed_parquet(table, {_JOB_KEY: job, _NAME_KEY: name}, **options))

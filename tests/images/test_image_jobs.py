@@ -1,0 +1,184 @@
+"""Batch jobs over images: where their files are, resuming, fitting and the report."""
+
+import base64
+import io
+import json
+import os
+import re
+import signal
+
+import datasets
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import prefixscore
+from benchmarks import tiny_vision
+from examples.draw_shapes import SHAPES, draw, save
+from prefixscore import RowError, Scorer, UsageError
+from prefixscore.tasks import ScoreTask
+from tests.support import near
+
+FLAGS = ["--image-column", "picture", "--template", "What?", "--gold-column", "shape"]
+FLAGS += [text for shape in SHAPES for text in ("--candidate", shape)]
+
+
+@pytest.fixture(scope="module")
+def right(smol):
+    return near([smol.own("What?", [draw(number)[0]], SHAPES[0]) for number in range(6)])
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    return save(tmp_path / "shapes", 6)
+
+
+@pytest.fixture
+def job(score, smol, shapes):
+    return lambda *flags, source=shapes, **options: score(
+        source, *FLAGS, "--rows-per-part", 2, *flags, model=smol.folder, **options
+    )
+
+
+def first_scores(output):
+    rows = pq.read_table(output).sort_by("source_row")
+    return [scores[0]["log_prob"] for scores in rows["scores"].to_pylist()]
+
+
+def test_a_job_on_ray_reads_paths_and_outlives_a_kill(shared_ray, smol, shapes, right, tmp_path):
+    died = tmp_path / "died"
+
+    class Deadly(ScoreTask):
+        def run(self, model, rows):
+            if (tmp_path / "out" / "part-00000.parquet").exists() and not died.exists():
+                died.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().run(model, rows)
+
+    task = Deadly(image_column="picture", template="What?", candidates=SHAPES)
+    options = {"model": smol.folder, "task": task, "device": "cpu", "rows_per_part": 2}
+    prefixscore.run(shapes, tmp_path / "out", **options)
+    assert died.exists() and first_scores(tmp_path / "out") == right
+
+
+def test_a_resume_does_only_what_is_left_and_notices_a_changed_image(job, shapes, right, tmp_path):
+    out, picture = tmp_path / "out", shapes.parent / "pictures" / "3.png"
+    assert ["Images", "6", "encoded"] in map(str.split, job().out.splitlines())
+    for name in ("_SUCCESS", "part-00002.parquet"):
+        (out / name).unlink()
+    assert re.search("Images +2 encoded", job().out) and first_scores(out) == right
+    assert "--processor-option" in job("--processor-option", "do_image_splitting=false").err
+
+    picture.unlink()
+    assert "the image 'pictures/3.png' is gone" in job().err
+    draw(0)[0].save(picture)
+    refused = job()
+    assert refused.status == 2
+    assert f"'pictures/3.png' has changed since {out}/part-00001.parquet was" in refused.err
+    (out / "part-00001.parquet").unlink()
+    assert job().status == 0 and first_scores(out)[3] == near(first_scores(out)[0])
+
+
+def test_a_datasets_file_and_the_thumbnails_of_its_mistakes(job, cli, shapes, right, tmp_path):
+    images, names, _ = zip(*map(draw, range(6)), strict=True)
+    kinds = datasets.Features({"picture": datasets.Image(), "shape": datasets.Value("string")})
+    rows = datasets.Dataset.from_dict({"picture": images, "shape": names}, kinds)
+    rows.to_parquet(tmp_path / "rows.parquet")
+    assert (
+        job("--group-prefixes", source=tmp_path / "rows.parquet", output=tmp_path / "bytes").status
+        == 0
+    )
+    assert job().status == 0 and first_scores(tmp_path / "bytes") == right
+
+    def shown(output):
+        reported = cli("report", output, "--json", "--html", page := tmp_path / "page.html")
+        mistakes = {
+            f"row {row['source_row']}": row["text"] for row in json.loads(reported.out)["mistakes"]
+        }
+        found = re.findall(
+            r'src="data:image/jpeg;base64,(.*?)" alt="An image of (.*?)"', page.read_text()
+        )
+        return mistakes, {
+            name: Image.open(io.BytesIO(base64.b64decode(data))) for data, name in found
+        }
+
+    for output, text in (("bytes", "[image]"), ("out", "pictures/{}.png")):
+        mistakes, thumbnails = shown(tmp_path / output)
+        assert mistakes and thumbnails.keys() == mistakes.keys()
+        for name, thumbnail in thumbnails.items():
+            small = images[int(name[-1])].resize((192, 144))
+            assert np.abs(np.subtract(thumbnail, small, dtype=int)).mean() < 3
+            assert mistakes[name] == text.format(name[-1])
+    draw(99)[0].save(shapes.parent / "pictures" / f"{name[-1]}.png")
+    assert shown(tmp_path / "out")[1].keys() == mistakes.keys() - {name}
+
+
+def test_each_file_has_its_own_folder_and_examples_theirs(job, cli, smol, shapes, tmp_path):
+    for name, number in (("a", 0), ("b", 1)):
+        (folder := tmp_path / "in" / name).mkdir(parents=True)
+        draw(number)[0].save(folder / "it.png")
+        (folder / "rows.csv").write_text("picture,shape\nit.png,circle\n")
+    examples = tmp_path / "shapes" / "one.csv"
+    examples.write_text("picture,shape\npictures/2.png,triangle\n")
+    assert job("--examples", examples, source=tmp_path / "in").status == 0
+    asked = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}
+    before = [asked, {"role": "assistant", "content": "triangle"}]
+    pairs = ([draw(2)[0], draw(number)[0]] for number in (0, 1))
+    right = [smol.own([None, "What?"], pair, "circle", before=before) for pair in pairs]
+    assert first_scores(tmp_path / "out") == near(right)
+    assert re.search(r"⟨image: \d+ tokens⟩", job("--preview").out)
+
+
+def test_a_head_is_fitted_on_images(cli, smol, tmp_path):
+    rows, head = save(tmp_path / "shapes", 24), tmp_path / "head"
+    (labels := tmp_path / "labels.txt").write_text("red\ngreen\nblue\nyellow\n")
+    options = {"do_image_splitting": False}
+    flags = [
+        "--model",
+        smol.folder,
+        "--no-ray",
+        "--image-column",
+        "picture",
+        "--gold-column",
+        "colour",
+    ]
+    flags += ["--question", "Colour?", "--candidates-file", labels]
+    assert (
+        cli("fit", rows, head, *flags, "--processor-option", "do_image_splitting=false").status == 0
+    )
+    assert (
+        "was fitted with the processor options"
+        in cli("decide", rows, tmp_path / "out", *flags, "--head", head).err
+    )
+
+    question = [{"question": "Colour?", "options": {c: c for c in labels.read_text().split()}}]
+    shared, plain = (
+        Scorer(smol.folder, head=head, processor_options=options, sharing=s)
+        for s in ("auto", "off")
+    )
+    for image, _, colour in map(draw, range(100, 104)):
+        [answer], [alone] = (one.decide(None, question, images=[image]) for one in (shared, plain))
+        assert answer["value"] == colour
+        assert answer["distribution"] == pytest.approx(alone["distribution"], abs=1e-3)
+    with pytest.raises(RowError, match="the head was fitted on images"):
+        shared.decide("A red circle.", question)
+
+
+def test_a_root_that_is_no_folder_is_refused(seeing):
+    with pytest.raises(UsageError, match="--image-root"):
+        seeing.score("What?", ["a"], images=[draw(0)[0]], image_root="/no/such")
+
+
+def test_the_real_smolvlm_reads_an_image_as_its_own_forward_does():
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    name, options = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+    found = Scorer(name, processor_options=options).score(
+        "What colour is it?", ["Red", "Blue"], images=[draw(0)[0]]
+    )
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
+    parts = [{"type": "image"}, {"type": "text", "text": "What colour is it?"}]
+    chat, processor = [{"role": "user", "content": parts}], AutoProcessor.from_pretrained(name)
+    own = tiny_vision.own_log_probs(model, processor, chat, [draw(0)[0]], " Red", **options)
+    assert found.best == 0 and found[0].log_prob == near(sum(own))

@@ -119,7 +119,7 @@ def _workers(job: JobOptions, model: Model, progress: ProgressDisplay) -> Iterat
             from prefixscore._cluster.pipeline import RayExecutor
 
             executor = RayExecutor(model, job, private=private)
-            stack.enter_context(progress.asking(executor.shortage))
+            stack.enter_context(progress.asking(executor.wait.reason))
             return executor
 
         yield Workers(start)

@@ -38,7 +38,7 @@ def launch(tmp_path, monkeypatch):
         (tmp_path / "library.py").write_text(library)
         command = [sys.executable, setup, worker, "--port=1", "--language=PYTHON"]
         command.append(f"--serialized-runtime-env-context={json.dumps(context)}")
-        with fork_server(["library"]) as server:
+        with fork_server(["renamed", "library"]) as server:
             options = {"env": {"RAY_JOB_ID": "01", "PATH": os.environ["PATH"]}, "timeout": 60}
             said = subprocess.check_output(["nice", *server.launcher, *command], **options)
         assert not psutil.pid_exists(server.pid) and not os.path.exists(server.launcher[-1])

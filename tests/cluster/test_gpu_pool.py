@@ -84,9 +84,17 @@ def test_the_readmes_job_survives_a_lost_node(cluster, tiny_model, tmp_path, sco
     rows, out = save_rows(tmp_path / "rows.parquet", ROWS), tmp_path / "out"
     flags = ["--device", "cpu", "--rows-per-part", 10]
     command = [*readmes_submission(cluster, rows, out, tiny_model), *flags, "--gpus-per-actor", 1]
+
+    def scorers():
+        return [*titled(cluster.head, "ScorerActor"), *titled(cluster.worker, "ScorerActor")]
+
     with started(command, env=cluster.environment, cwd=ROOT) as job:
+        [first, *_] = eventually(scorers, job)
+        first.suspend()  # or it might do all the parts before the other has started
+        eventually(lambda: len(scorers()) == 2, job)
+        first.resume()
         eventually(lambda: len(written(out)) >= 6, job)
-        [_], [_] = (titled(node, "ScorerActor") for node in (cluster.head, cluster.worker))
+        assert len(titled(cluster.worker, "ScorerActor")) == 1
         assert not titled(cluster.worker, "Referee")  # it could not move to another node
         kill(family(cluster.worker))
         assert len(written(out)) < ROWS // 10

@@ -12,9 +12,10 @@ import prefixscore
 from prefixscore._batch import progress
 from prefixscore._batch.options import JobOptions
 from prefixscore._cluster.pipeline import RayExecutor
+from prefixscore._cluster.waiting import Wait
 from tests.batch.jobs import save_rows
 from tests.cluster.tasks import CopyIds
-from tests.processes import eventually
+from tests.processes import eventually, free_port
 
 
 @pytest.fixture
@@ -63,6 +64,30 @@ def test_a_slow_step_is_named_but_not_again_and_again(heard, tiny_model, tmp_pat
     prefixscore.run(rows, tmp_path / "out", **flags)
     assert heard().count("Checking the model") == 1
     eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_tasks_that_advance_are_counted_and_a_silent_head_is_named(shared_ray, monkeypatch):
+    def no_answer(*_):
+        raise ray.exceptions.RpcError("Deadline Exceeded")
+
+    monkeypatch.setattr("prefixscore._cluster.waiting.get_cluster_status", no_answer)
+    with (wait := Wait()).needing({"CPU": 1}, "a task"):
+        wait.note("1 of 2 pieces done")
+        assert wait.reason() == "1 of 2 pieces done"
+        assert wait.reason().endswith("head node, which does not answer")
+    assert wait.reason() is None
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(
+    cli, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{free_port()}")
+    rows = save_rows(tmp_path / "rows.parquet", 1)
+    run = cli("score", rows, tmp_path / "out", "--model", tiny_model)
+    assert run.status == 2 and f"cannot join the Ray cluster at RAY_ADDRESS={address}" in run.err
+    assert "Connection refused" in run.err
 
 
 def test_a_worker_unpickles_what_the_tasks_share_only_once(shared_ray):

@@ -148,10 +148,11 @@ def test_a_job_on_google_cloud_storage_runs_and_resumes(gcs, score, scorer):
     assert_scored("gs://data/out", scorer)
 
 
-@pytest.mark.parametrize("status", [401, 403])
-def test_googles_refusal_gets_the_same_message(s3, score, monkeypatch, status):
-    """The emulator refuses nothing, so the server here is the one that refuses strangers."""
-    monkeypatch.setattr("tests.buckets.DENIED", (status, "No"))
+@pytest.mark.parametrize("statuses", [[401], [503, 403]])
+def test_google_is_asked_again_until_it_refuses(s3, score, monkeypatch, statuses):
+    """The emulator never fails, so the door of the S3 server answers in its place."""
+    monkeypatch.setitem(KEYS, "AWS_ACCESS_KEY_ID", "")
+    s3.refusal = lambda _: (statuses[min(s3.refused, len(statuses) - 1)], "No")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", s3.environment["AWS_ENDPOINT_URL"])
     run = score("gs://data/in")
     assert run.status == 2 and "cannot read gs://data/in: access is denied" in run.err, run.err

@@ -26,10 +26,10 @@ class ProgressDisplay:
         self._task = bar.add_task("Starting", total=None)
         self._last_line = -float("inf")
         self._state = "Starting", "", time.monotonic()
-        """Where the job is, what it does unless it is short of resources, and since when."""
+        """Where the job is, what it is presumed to be doing, and since when."""
         self.rate: float | None = None
         """Rows a second in this run, from when the model was ready."""
-        self._shortage: Callable[[], str | None] | None = None
+        self._reason: Callable[[], str | None] | None = None
         self._being_asked = threading.Lock()
 
     def __call__(self, totals: Totals, total: int) -> None:
@@ -52,14 +52,14 @@ class ProgressDisplay:
         self._bar.update(self._task, description=escape(text))
 
     @contextmanager
-    def asking(self, shortage: Callable[[], str | None]) -> Iterator[None]:
-        """During the block, `shortage` can tell which resources the job is waiting for."""
-        self._shortage = shortage
+    def asking(self, reason: Callable[[], str | None]) -> Iterator[None]:
+        """During the block, `reason` may know better what the job is waiting for."""
+        self._reason = reason
         try:
             yield
         finally:
             with self._being_asked:
-                self._shortage = None
+                self._reason = None
 
     def break_silences(self, ended: threading.Event) -> None:
         """Until the job has ended, say what it is waiting for whenever nothing has moved."""
@@ -69,7 +69,7 @@ class ProgressDisplay:
             if time.monotonic() - max(since, self._last_line) < _SECONDS_OF_SILENCE:
                 continue
             with self._being_asked:
-                why = (self._shortage and self._shortage()) or doing
+                why = (self._reason and self._reason()) or doing
             if state is not self._state or ended.is_set():
                 continue
             text = f"{where} (for {time.monotonic() - since:,.0f} s){', ' * bool(why)}{why}"

@@ -99,7 +99,8 @@ def _serve(descriptor: str, *modules: str) -> None:
     door, before = socket.socket(fileno=int(descriptor)), dict(os.environ)
     gc.disable()  # imports leave little garbage, and much to search
     for module in modules:
-        importlib.import_module(module)
+        with contextlib.suppress(ModuleNotFoundError):  # another release may not have it
+            importlib.import_module(module)
     if threading.active_count() > 1 or _holds_a_device():
         return
     gc.freeze()  # a search would also copy the pages that the forks share

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -26,7 +27,7 @@ from prefixscore._cluster.actor import (
 from prefixscore._cluster.crew import Crew
 from prefixscore._cluster.growth import growing, node_to_expect
 from prefixscore._cluster.pool import Pool, plan_pool
-from prefixscore._cluster.waiting import shortage
+from prefixscore._cluster.waiting import Wait
 from prefixscore._cluster.worker import Shared, apply, naming_the_node
 from prefixscore._errors import RunError, UsageError, first_line
 from prefixscore._inputs.locations import SHARE_ADVICE
@@ -45,11 +46,7 @@ _ON_EACH_NODE = "Each node needs its own: the command's environment does not rea
 class RayExecutor:
     def __init__(self, model: Model, options: JobOptions, *, private: bool) -> None:
         self._model, self._options, self._private = model, options, private
-        self._needs = _A_TASKS_NEEDS
-
-    def shortage(self) -> str | None:
-        """The resources that the job is waiting for, if any. Another thread may ask."""
-        return shortage(*self._needs)
+        self.wait = Wait()
 
     @property
     def gpu_actors(self) -> int:
@@ -61,14 +58,21 @@ class RayExecutor:
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         task, shared = ray.remote(scheduling_strategy="SPREAD")(apply), Shared(work)
-        size, started = -(-len(items) // _MOST_TASKS), list[Any]()
+        size, started = -(-len(items) // _MOST_TASKS), deque[Any]()
+        results = list[Result]()
+
+        def collect(until: int) -> None:
+            while len(started) > until:
+                results.extend(ray.get(started.popleft()))
+                self.wait.note(f"{len(results):,} of {len(items):,} pieces done")
+
         # Few wait at a time, since cancelling a task as it ends can crash Ray's driver.
-        with self._explained():
+        with self._explained(), self.wait.needing(*_A_TASKS_NEEDS):
             for start in range(0, len(items), size):
-                if len(started) >= _TASKS_AT_ONCE:
-                    ray.get(started[-_TASKS_AT_ONCE])
+                collect(until=_TASKS_AT_ONCE - 1)
                 started.append(task.remote(shared, items[start : start + size]))
-            return [result for some in ray.get(started) for result in some]
+            collect(until=0)
+        return results
 
     def sort(self, sort: Sort) -> Iterator[pa.Table]:
         shared = Shared(sort)
@@ -85,7 +89,7 @@ class RayExecutor:
 
         spans = [{"start": span.start, "stop": span.stop} for span in sort.spans(_MOST_TASKS)]
         blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
-        with _our_context(), self._explained():
+        with _our_context(), self._explained(), self.wait.needing(*_A_TASKS_NEEDS):
             tickets = ray.data.from_items(spans, override_num_blocks=len(spans))
             runs = tickets.map_batches(keyed, **blocks).sort(KEY)
             yield from _blocks(runs.map_batches(stored, **blocks))
@@ -99,11 +103,11 @@ class RayExecutor:
         pool, left = self._pool, len(parts)
 
         def missing() -> int:
-            """More actors than this would find every part already handed out."""
-            useful = -(-left // (_PARTS_HELD * _at_once(pool)))
-            return min(useful, pool.largest or useful) - len(scorers.members())
+            if not (present := len(scorers.members())):
+                return 0  # Ray Data's first actors have first claim on the room that there is
+            useful = -(-left // (_PARTS_HELD * _at_once(pool)))  # more would be handed no part
+            return min(useful, pool.largest or useful) - present
 
-        self._needs = pool.room, "an actor"
         try:
             with (
                 Crew() as helpers,
@@ -111,6 +115,7 @@ class RayExecutor:
                 nullcontext() if self._private else growing(pool.room, missing),
                 _our_context(target_max_block_size=None),  # a part is never split
                 self._explained(),
+                self.wait.needing(pool.room, "an actor"),
             ):
                 for receipt in _blocks(self._dataset(plan, parts, helpers, scorers)):
                     left -= 1
@@ -120,8 +125,6 @@ class RayExecutor:
                 f"{plan.inputs.describe(plan.manifest.rows_of(error.args[0]))} killed their actor "
                 f"{TRIES_PER_PART} times. If memory ran out, lower --max-batch-tokens or --actors"
             ) from error
-        finally:
-            self._needs = _A_TASKS_NEEDS
 
     @cached_property
     def _pool(self) -> Pool:

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -24,12 +26,19 @@ QUIET_ENVIRONMENT = {
 }
 _WORKERS_IMPORT = (
     "prefixscore._cluster.actor",
-    "ray.data",
-    "ray._private.workers.default_worker",
     "prefixscore._engine.engine",
+    "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
-    "transformers.modeling_layers",
+    "ray.data",
+    "ray._private.workers.default_worker",
+    # Ray leaves these until a worker's first task.
+    "pydantic.v1",
+    "ray.dag",
+    "ray.data._internal.cluster_autoscaler",
+    "ray.data._internal.execution.operators.actor_pool_map_operator",
+    "ray.data._internal.issue_detection",
+    "starlette.datastructures",
 )
 _FOR_THOSE_IMPORTS = {
     "OMP_WAIT_POLICY": "passive",  # spinning threads take cores from the ones that they wait for
@@ -37,6 +46,7 @@ _FOR_THOSE_IMPORTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+_SECONDS_TO_CONNECT = 20
 
 Connect = Callable[..., contextlib.AbstractContextManager[bool]]
 
@@ -161,11 +171,14 @@ def slim_nodes(
 def _joined(address: str) -> Iterator[bool]:
     import ray
 
-    # Ray keeps trying an address that does not answer, and stderr is silenced meanwhile.
+    # Said now, since stderr is silenced for as long as it takes.
     print(f"Joining the Ray cluster at {address}", file=sys.stderr, flush=True)
     try:
         failure = f"cannot join the Ray cluster at RAY_ADDRESS={address}: "
         with _undisturbed(), reworded(failure, Exception):
+            # Ray would try an address where nothing listens for many minutes, deaf to signals.
+            if found := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address):
+                socket.create_connection((found[1], int(found[2])), _SECONDS_TO_CONNECT).close()
             ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
         yield False
     finally:

@@ -1,6 +1,8 @@
 """What a job is waiting for, in words: which resources, and what the cluster has and is doing."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -9,16 +11,38 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 _SECONDS_FOR_AN_ANSWER, _SECONDS_THAT_A_FAILURE_IS_NEWS = 5, 300
 
 
-def shortage(room: dict[str, float], kind: str) -> str | None:
-    """None if no `kind` of worker, each of which needs `room`, is queued for it."""
-    try:
-        status = get_cluster_status(ray.get_runtime_context().gcs_address, _SECONDS_FOR_AN_ANSWER)
-    except ray.exceptions.RayError:
-        return "waiting for the cluster's head node, which does not answer"
-    return described(status, room, kind)
+class Wait:
+    """The job's thread says what it needs, and another asks for the `reason`."""
+
+    def __init__(self) -> None:
+        self._needs: tuple[dict[str, float], str] | None = None
+        self._advance: str | None = None
+
+    @contextmanager
+    def needing(self, room: dict[str, float], kind: str) -> Iterator[None]:
+        """During the block, each worker of this `kind` needs `room`."""
+        self._needs = room, kind
+        try:
+            yield
+        finally:
+            self._needs = self._advance = None
+
+    def note(self, advance: str) -> None:
+        """Tasks that queue behind the job's own are short of nothing, as long as those finish."""
+        self._advance = advance
+
+    def reason(self) -> str | None:
+        advance, needs, self._advance = self._advance, self._needs, None
+        if advance or not needs:
+            return advance
+        try:
+            address = ray.get_runtime_context().gcs_address
+            return _shortage(get_cluster_status(address, _SECONDS_FOR_AN_ANSWER), *needs)
+        except ray.exceptions.RayError:
+            return "waiting for the cluster's head node, which does not answer"
 
 
-def described(status: Any, room: dict[str, float], kind: str) -> str | None:
+def _shortage(status: Any, room: dict[str, float], kind: str) -> str | None:
     demands = status.resource_demands.ray_task_actor_demand
     queued = [request for demand in demands for request in demand.bundles_by_count]
     if not any(_is_the_same(request.bundle, room) for request in queued):

@@ -108,7 +108,8 @@ def report(folder: Path, model: str) -> None:
 
 def export(folder: Path, model: str) -> None:
     draw, command = random.Random(0), ["export", folder / "out"]
-    table = pa.table({"text": [words(draw, 60) for _ in range(4000)]})
+    sizes = {"text": 4, "body": 200}
+    table = pa.table({name: [words(draw, n) for _ in range(4000)] for name, n in sizes.items()})
     growth(
         repeated_job(folder, model, table, PerplexityTask()),
         [*command, folder / "kept.csv", "--where=num_tokens > 1"],

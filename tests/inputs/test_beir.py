@@ -144,7 +144,10 @@ def test_the_files_may_be_saved_in_other_ways(folder, caplog):
     trec.write_text("Score;Query_ID;corpus id\n" + judgements('{2}.0;"{0}";{1}\n'))
     assert rows(folder, depth=5, qrels=str(trec)) == expected
     run.write_text("\n\n".join(sorted(run.read_text().splitlines(), key=lambda line: line[3:])))
-    shouted = [{"ID": r["_id"], "Title": r["title"] or None, "Text": r["text"]} for r in CORPUS]
+    shouted = [
+        {"ID": r["_id"], "Title": f"{r['title']} ".lstrip() or None, "Text": r["text"]}
+        for r in CORPUS
+    ]
     corpus = write_rows(folder / "corpus.jsonl", [*shouted, shouted[0], {"text": "No id"}])
     (folder / "corpus.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
     corpus.unlink()

@@ -81,7 +81,11 @@ class Records:
             return f"{place} has no _id"
         if text is None and not (self.titled and title):
             return f"{place} has no text"
-        whole = f"{title or ''} {text or ''}".strip() if self.titled else str(text)
+        whole = (
+            " ".join(part.strip() for part in (title, text) if part).strip()
+            if self.titled
+            else str(text)
+        )
         return Record(name.strip(), whole)
 
 

@@ -18,10 +18,9 @@ import time
 import zlib
 from pathlib import Path
 
+import datasets
 import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -113,7 +112,10 @@ def memory() -> None:
             paths = [f"{number}.jpg" for number in range(count)]
             (folder / f"{count}.csv").write_text("\n".join(["image", *paths]))
             cells = [{"bytes": data, "path": None} for data in photos[:count]]
-            pq.write_table(pa.table({"image": cells}), folder / f"{count}.parquet")
+            rows = datasets.Dataset.from_dict({"image": cells}).cast_column(
+                "image", datasets.Image()
+            )
+            rows.to_parquet(folder / f"{count}.parquet")
         print("| Peak memory, MiB | 100 images | 1,000 images | Growth |\n|---|--:|--:|--:|")
         for kind in ("csv", "parquet"):
             few, many = (peak([*command, f"{name}/{n}.{kind}", f"{name}/out"]) for n in (100, 1000))

@@ -76,10 +76,10 @@ def test_one_part_is_stored_while_the_next_is_computed_and_no_third_is_begun(
             changed.notify_all()
         return scores
 
-    def slow(output, manifest, part, table):
+    def slow(output, manifest, part, *rest):
         with changed:
             assert changed.wait_for(lambda: len(computed) >= min(10 * (part + 2), 60), 60)
-        store(output, manifest, part, table)
+        store(output, manifest, part, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "score", counted)

@@ -44,8 +44,8 @@ def test_an_input_that_is_saved_during_the_run(
     )
     original, write_part = file.read_bytes(), OutputFolder.write_part
 
-    def write_and_change(folder, manifest, part, table):
-        write_part(folder, manifest, part, table)
+    def write_and_change(folder, manifest, part, *rest):
+        write_part(folder, manifest, part, *rest)
         if part == 1:
             CHANGES[change](file)
 

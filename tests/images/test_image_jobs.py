@@ -6,9 +6,11 @@ import json
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -17,6 +19,9 @@ import prefixscore
 from benchmarks import tiny_vision
 from examples.draw_shapes import SHAPES, draw, save
 from prefixscore import RowError, Scorer, UsageError
+from prefixscore._batch.stages import PartReader
+from prefixscore._inputs.locations import parse_location
+from prefixscore._inputs.scan import scan_inputs
 from prefixscore.tasks import ScoreTask
 from tests.support import near
 
@@ -163,6 +168,20 @@ def test_a_head_is_fitted_on_images(cli, smol, tmp_path):
         assert answer["distribution"] == pytest.approx(alone["distribution"], abs=1e-3)
     with pytest.raises(RowError, match="the head was fitted on images"):
         shared.decide("A red circle.", question)
+
+
+def test_a_part_that_was_read_is_let_go(tmp_path):
+    pq.write_table(pa.table({"picture": [bytes(1 << 20)]}), file := tmp_path / "rows.parquet")
+    task = ScoreTask(image_column="picture", template="What?", candidates=SHAPES)
+    manifest = SimpleNamespace(rows_of=lambda part: range(1))
+    read, ticket = (
+        PartReader(scan_inputs(parse_location(str(file)), task), manifest),
+        pa.table({"part": [0]}),
+    )
+    assert read(ticket).nbytes > 1 << 20
+    before = pa.total_allocated_bytes()
+    read(ticket)
+    assert pa.total_allocated_bytes() - before < 1 << 20
 
 
 def test_a_root_that_is_no_folder_is_refused(seeing):

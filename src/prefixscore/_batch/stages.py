@@ -55,7 +55,10 @@ class PartReader:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
-        return ticket.append_column("rows", pa.array([memoryview(sink.getvalue())], _PACKED))
+        # `pa.array` would never let go of a memoryview, and bytes would be one more copy.
+        packed = sink.getvalue()
+        buffers = [None, pa.array([0, packed.size], pa.int64()).buffers()[1], packed]
+        return ticket.append_column("rows", pa.Array.from_buffers(_PACKED, 1, buffers))
 
 
 class PartScorer(Scorer):

@@ -94,6 +94,7 @@ class ServedModel:
             "status": "ready",
             "scores": info.gives_log_probs,
             "decides": not self._ranks_only,
+            "images": self.scorer.takes_images,
             "head": self.head_name is not None,
             "baseline": None if self.head_name else self.decider.baseline or "blank",
             "examples": self.decider.known_questions(),

@@ -1,7 +1,8 @@
 """Loading a checkpoint's weights: all that text needs, and none that it does not."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -100,7 +101,13 @@ def with_one_layer(load: Callable[..., Any], config: Any) -> Any:
 
     The engine has those already, and a second copy may not fit beside them.
     """
-    with suppress(Exception):
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()  # of the layers that are left out
+
+    with suppress(Exception), ExitStack() as undo:
+        (log := logging.getLogger("transformers.modeling_utils")).addFilter(is_news)
+        undo.callback(log.removeFilter, is_news)
         short = deepcopy(config)
         short.get_text_config().num_hidden_layers = 1
         return load(config=short)

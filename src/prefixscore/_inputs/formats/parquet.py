@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from prefixscore._inputs.formats.shard import BATCH_ROWS, Shard, Wanted, from_row
 from prefixscore._inputs.locations import Location
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)

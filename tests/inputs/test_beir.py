@@ -135,6 +135,7 @@ def test_rows_are_joined_as_beir_joins_them_a_block_at_a_time(folder, monkeypatc
     assert RowReader(pickle.loads(sent)).read(range(1, 6)).to_pylist() == expected[1:]
     assert rows(folder, limit=2) == expected[:2]
     assert all(row == expected[row["source_row"]] for row in rows(folder, sample=3))
+    assert scan(folder, sample=3, depth=7).files[0].shard.described()["depth"] == 7
 
 
 def test_the_files_may_be_saved_in_other_ways(folder, caplog):

@@ -40,7 +40,8 @@ class SampledShard(Shard):
 
     def described(self) -> dict[str, Any]:
         digest = hashlib.sha256(self.picks.astype("<i8").tobytes()).hexdigest()[:16]
-        return super().described() | {"first_row": self.first_row, "sample": digest}
+        drawn = {"rows": self.rows, "first_row": self.first_row, "sample": digest}
+        return self.whole.described() | drawn
 
     def read(self, location: Location, start: int) -> Iterator[pa.Table]:
         left, can_seek = self.picks[start:], isinstance(self.whole, ParquetShard)

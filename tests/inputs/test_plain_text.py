@@ -17,7 +17,7 @@ from prefixscore._table.rows import READ_ERROR
 from prefixscore.tasks import PerplexityTask, ScoreTask
 from tests.tasks.support import read_output
 
-STORY = '"It is late," she said; he, too, left.\n\n  The café\u2028was shut.\t| \nThe end.\n'
+STORY = '"It is late," she said; he, too, left.\n\n  The café\u2028was shut.\t| \nThe end.'
 LINES = ['"It is late," she said; he, too, left.', "  The café\u2028was shut.\t|", "The end."]
 
 
@@ -31,16 +31,17 @@ def read(path, column="text", task=None, **options):
     ("name", "data"),
     [
         ("story.txt", STORY.encode()),
+        ("story.txt", f"{STORY} \n\n".encode()),
         ("story", STORY.replace("\n", "\r\n").encode("utf-8-sig")),
         ("story.TXT", STORY.replace("\n", "\r").encode("utf-16")),
         ("story.txt.gz", gzip.compress(STORY.encode(), mtime=0)),
     ],
-    ids=["plain", "windows", "utf-16", "compressed"],
+    ids=["plain", "last newline", "windows", "utf-16", "compressed"],
 )
 def test_a_text_file_is_one_document_or_one_a_line(name, data, tmp_path, caplog):
     (file := tmp_path / name).write_bytes(data)
     assert read(file) == read(file, format="text") == [STORY]
-    assert "White space at the end of" in caplog.text
+    assert "end in white space" in caplog.text
     assert read(file, format="lines") == LINES
     assert read(file, format="lines", limit=2) == LINES[:2]
 
@@ -57,7 +58,9 @@ def test_a_folder_of_text_files_has_a_row_for_each(tmp_path):
 def test_a_text_file_with_a_header_is_still_a_table(tmp_path, caplog):
     for name, text in (("a.txt", "id\tText\n1\tOne\n"), ("b.txt", "text\nOne\n")):
         (tmp_path / name).write_text(text)
-        assert read(tmp_path / name) == ["One"] and read(tmp_path / name, format="text") == [text]
+        assert read(tmp_path / name) == ["One"] and read(tmp_path / name, format="text") == [
+            text[:-1]
+        ]
     assert "--format text reads it as one document" in caplog.text
     assert read(
         tmp_path / "b.txt", "column_1", PerplexityTask(text_column="column_1"), no_header=True

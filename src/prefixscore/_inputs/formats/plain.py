@@ -15,8 +15,8 @@ from prefixscore._inputs.formats.text import batched, encoding_of, is_damaged, o
 from prefixscore._inputs.locations import Location
 
 TEXT = "text"
-_UNSEEN = re.compile(r"[ \t]\n|\s\Z")
-_UNSEEN_NOTE = "White space at the end of {}, or of its lines, is scored; --format lines drops it."
+_UNSEEN = re.compile(r"[ \t]\n")
+_UNSEEN_NOTE = "Some lines of {} end in white space, which is scored; --format lines drops it."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class PlainShard(Shard):
             text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
         if len(text) > MAX_DOCUMENT_CHARACTERS:
             raise ValueError("one document may hold 256 MiB at most; try --format lines")
-        yield 1, text
+        yield 1, text.rstrip(" \t\n")  # whether an editor adds a last newline must not move a score
 
 
 def scan_plain(location: Location, wanted: Wanted) -> Shard:

@@ -11,9 +11,8 @@ import ray
 
 from prefixscore._errors import UsageError
 from prefixscore._inputs.spread import Item, Result
-from prefixscore._inputs.stores.access import DeniedError
+from prefixscore._inputs.stores.access import DeniedError, advice_if_denied
 from prefixscore._model import Model, ModelOptions, quiet_libraries
-from prefixscore._model.source import UnreachableError
 
 _Value = TypeVar("_Value")
 
@@ -54,8 +53,6 @@ def check_in_reach(model: ModelOptions) -> None:
     """For a model that the command has found, so that any failure is this node's."""
     try:
         Model(model)
-    except UnreachableError:
-        raise
     except UsageError as error:
         for name in (model.model, model.adapter or ""):
             if os.path.isabs(name) and not os.path.exists(name):
@@ -63,6 +60,9 @@ def check_in_reach(model: ModelOptions) -> None:
                     f"a worker cannot see the model {name}; use a name on the Hub, or a folder "
                     "that is at the same path on every node"
                 ) from error
+        # The Hub answers a stranger as if a private model did not exist, which leaves no cause.
+        if error.__cause__ and not advice_if_denied("hf", error.__cause__):
+            raise
         raise DeniedError(
             f"{error}. A token for the Hub comes from HF_TOKEN, or the file in HF_TOKEN_PATH"
         ) from error

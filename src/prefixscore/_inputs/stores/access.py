@@ -9,7 +9,7 @@ _DENIED = re.compile(
     r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH)|HTTP status 40[13]"
     r"|ExpiredToken|InvalidToken"
     r"|\((PERMISSION_DENIED|UNAUTHENTICATED)|Could not create a OAuth2 access token"
-    r"|^40[13] |\(repository not found\)"
+    r"|\b40[13] (Client Error|Forbidden)|\(repository not found\)"
 )
 _GOOGLE = (
     "a service account or GOOGLE_APPLICATION_CREDENTIALS; a public bucket is gs://anonymous@..."

@@ -1,10 +1,11 @@
 """A cluster on 127.0.0.1 under Ray's real autoscaler, whose nodes are Ray's fake ones.
 
-Its head, its workers and its jobs are all forks of one server, which spares most of the imports.
+Its head, agents, workers and jobs are all forks of one server, which spares most of the imports.
 """
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from tests.processes import eventually, kill, started
 
 ROOT = Path(__file__).parent.parent.parent
 HEAD_ID = "f" * 51 + "00000"
+_IMPORTS = [*startup._WORKERS_IMPORT, "tests.cluster.preloaded"]
 
 
 class Cluster:
@@ -51,6 +53,11 @@ class Cluster:
         found = psutil.Process(self._forks.pid).children(recursive=True)
         return [process for process in found if process.status() != psutil.STATUS_ZOMBIE]
 
+    def raise_limit(self, max_workers):
+        config = json.loads((file := self.home / "ray_bootstrap_config.yaml").read_text())
+        (new := self.home / "new").write_text(json.dumps(config | {"max_workers": max_workers}))
+        new.rename(file)
+
     def allow_launches(self):
         (self.home / "capacity").touch()
 
@@ -64,10 +71,11 @@ def autoscaled(max_workers, **variables):
         variables |= {"HOME": name, "RAY_TMPDIR": name, "HF_HOME": f"{name}/hub"}
         variables |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "HF_HUB_OFFLINE": "0"}
         variables |= {"RAY_BACKEND_LOG_LEVEL": "info", "RAY_worker_niceness": "0"}
+        variables["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # forks have another
         environment = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")} | variables
         environment["AWS_EC2_METADATA_DISABLED"] = "true"
         with mock.patch.dict(os.environ, environment, clear=True):
-            server = fork_server([*startup._WORKERS_IMPORT, __name__], **startup._FOR_THOSE_IMPORTS)
+            server = fork_server(_IMPORTS, **startup._FOR_THOSE_IMPORTS)
             forks = server.__enter__()
         cluster = Cluster(home, forks, environment)
         try:
@@ -98,6 +106,7 @@ def _config(max_workers):
 
 def _head(forks):
     import ray
+    from ray._private import services
     from ray._private.node import Node
     from ray.autoscaler._private import providers
     from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
@@ -111,6 +120,13 @@ def _head(forks):
             raise RuntimeError("InsufficientInstanceCapacity")
         launch(*arguments)
 
+    def forking_agents(command, *more, start=services.start_ray_process, **options):
+        forked = f"_agent_command={subprocess.list2cmdline(forks.launcher)} "
+        return start(
+            [word.replace("_agent_command=", forked) for word in command], *more, **options
+        )
+
+    services.start_ray_process = forking_agents
     FakeMultiNodeProvider._create_node_with_resources_and_labels = once_there_is_capacity
     # Ray's wheel lacks the defaults of this provider.
     providers._DEFAULT_CONFIGS["fake_multinode"] = providers._DEFAULT_CONFIGS["aws"]

@@ -60,12 +60,13 @@ def test_from_no_worker_a_job_reaches_the_limit_and_outlives_a_node(cluster, tin
         )
         cluster.allow_launches()
         eventually(lambda: len(list(nodes.iterdir())) == LIMIT, process)
+        cluster.raise_limit(LIMIT + 1)  # which Ray Data's doubling alone would never reach
+        eventually(lambda: len(list(nodes.iterdir())) == LIMIT + 1, process)
 
         lost = min(nodes.iterdir())
         actor = psutil.Process(eventually(lambda: int(lost.read_text() or 0)))
         [raylet] = (p for p in cluster.processes() if f"--node_id={lost.name}" in p.cmdline())
         kill([raylet, actor])
-        eventually(lambda: len(list(nodes.iterdir())) == LIMIT + 1, process)  # its replacement
         assert len(written(out)) < ROWS
         hurry.touch()
         process.wait(240)

@@ -35,9 +35,8 @@ def node_to_expect() -> list[dict[str, float]]:
 @contextmanager
 def growing(room: dict[str, float], missing: Callable[[], int]) -> Iterator[None]:
     """While the block runs, ask for `room` for as many actors as are `missing`."""
-    if not is_autoscaler_v2(
-        fetch_from_server=True
-    ):  # the earlier one grants as much of a request as fits
+    # The earlier autoscaler grants as much of a request as fits.
+    if not is_autoscaler_v2(fetch_from_server=True):
         yield
         return
     done = threading.Event()

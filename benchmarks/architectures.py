@@ -96,10 +96,8 @@ def outcome_of(kind: str, *, traced: bool = False) -> tuple[str, str]:
                 with TRACING_ONLY:
                     scorer = Scorer(folder, task=ScoreTask(), compile="on")
                 error = largest_error(scorer, model, rows, expected)
-        except UsageError as refusal:
-            return REFUSED, str(refusal).replace(folder, kind)
-        except Exception as crash:
-            return CRASHES, repr(crash)
+        except Exception as fault:
+            return _failure(fault, folder, kind)
     if not error <= 1:
         return WRONG, f"{error:.3g} times the tolerance; {scorer.mode_reason}"
     rung, _, reason = scorer.mode_reason.partition(", ")
@@ -150,15 +148,18 @@ def image_outcome_of(kind: str) -> tuple[str, str]:
             error = largest_image_error(scorer, model, processor)
         except NotImplementedError as fault:
             return NOT_BUILT, str(fault)
-        except UsageError as refusal:
-            return REFUSED, str(refusal).replace(folder, kind)
-        except Exception as crash:
-            return CRASHES, repr(crash)
+        except Exception as fault:
+            return _failure(fault, folder, kind)
     if not error <= 1:
         return WRONG, f"{error:.3g} times the tolerance; {scorer.mode_reason}"
     if scorer.stats.cached_tokens:
         return SHARED, f"{scorer.stats.encoded_images} images encoded"
     return UNSHARED, scorer.mode_reason.rpartition("run alone, ")[2]
+
+
+def _failure(error: Exception, folder: str, kind: str) -> tuple[str, str]:
+    is_refusal = isinstance(error, UsageError)
+    return (REFUSED, str(error).replace(folder, kind)) if is_refusal else (CRASHES, repr(error))
 
 
 def _quietly(kind: str, *, text: bool) -> list[tuple[str, str] | None]:

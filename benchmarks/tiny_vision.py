@@ -62,8 +62,6 @@ FAMILIES: dict[str, dict] = {
     **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe"], _QWEN3),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"], _QWEN3_5),
     **dict.fromkeys(["glm4v", "glm4v_moe", "glm46v", "exaone4_5", "lfm3_vl"], _QWEN),
-    "ernie4_5_vl_moe": {"text": "<image_start><image><image_end>"},
-    "hunyuan_vl": {"text": "<image_start><image><image_end>"},
     "paligemma": {
         "images": {"size": _square(32), "image_seq_length": 16},
         "vision": _CLIP["vision"],

@@ -1,9 +1,12 @@
 """Options are dataclass fields that carry their help; the command line makes flags of them."""
 
 from dataclasses import MISSING, field, fields
+from functools import cache
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from prefixscore._errors import UsageError
+
+_hints_of: Any = cache(get_type_hints)  # a lone call makes its task anew
 
 
 def option(default: Any = MISSING, *, help: str, minimum: float | None = None) -> Any:
@@ -14,7 +17,7 @@ class Options:
     """Holds each field to its minimum, or to the choices that its `Literal` type lists."""
 
     def __post_init__(self: Any) -> None:
-        hints = get_type_hints(type(self))
+        hints = _hints_of(type(self))
         for declared in fields(self):
             value, hint = getattr(self, declared.name), hints[declared.name]
             if value is None and declared.default is None:

@@ -187,6 +187,7 @@ class Scorer:
         Each of the `examples` has a `prompt`, its `gold` as text, and `candidates` if they differ.
         `images` come before the prompt's text: bytes, PIL images, paths or `data:` URLs.
         """
+        images = _listed(images)
         task = ScoreTask(
             **lone_row_options(baseline, examples, candidates, images),
             image_root=_root_for(images, image_root),
@@ -209,7 +210,7 @@ class Scorer:
         if isinstance(candidates, str):  # in a row, it would be read as a list written out
             raise RowError("bad candidates: expected a list, not str")
         row = {"prompt": prompt, "candidates": candidates, "tools": tools, "baseline": baseline}
-        return scores_of(self._one(task, row | {IMAGES: images or []}, warn=False))
+        return scores_of(self._one(task, row | {IMAGES: images}, warn=False))
 
     def decide(
         self,
@@ -224,12 +225,12 @@ class Scorer:
         The options are those of `DecideTask`. Each of the `examples` has a `state` and its `gold`.
         `images` are as in `score`, and with them the state may be None.
         """
-        if images:
+        if images := _listed(images):
             options["image_root"] = _root_for(
                 images, options.get("image_root", self._decider.image_root)
             )
         task = self._decider.for_one_call(questions, images, **options)
-        row = {task.state_column: state, task.questions_column: questions, IMAGES: images or []}
+        row = {task.state_column: state, task.questions_column: questions, IMAGES: images}
         return self._one(task, row, warn=True)["answers"]
 
     def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[float]:
@@ -295,6 +296,12 @@ class Scorer:
         return result
 
 
-def _root_for(images: Any, root: Any) -> Any:
+def _listed(images: Any) -> list[Any]:
+    if isinstance(images, list | tuple):
+        return list(images)
+    return [] if images is None else [images]
+
+
+def _root_for(images: list[Any], root: Any) -> Any:
     """A path in the caller's own code is no untrusted cell, so it may lead anywhere."""
     return ANYWHERE if images and root is None else root

@@ -1,6 +1,7 @@
 """Paths with images give what the model's own processor and forward give, however they run."""
 
 import copy
+import platform
 from dataclasses import replace
 from unittest import mock
 
@@ -81,8 +82,11 @@ def test_a_processor_that_treats_two_images_otherwise_than_one(family):
 def test_unshared_images_go_through_the_models_own_forward(family, kind, sharing):
     own = family(kind)
     scorer = Scorer(own.folder, sharing=sharing)
-    assert largest_image_error(scorer, own.model, own.processor) <= 1
-    assert scorer.stats.encoded_images == 2 * 2 * 7
+    for content in ([None, None, "So?"], [None, " or ", None]):  # Llama 3.2 tells these apart
+        parts = [{"type": "text", "text": t} if t else {"type": "image"} for t in content]
+        [found] = scorer.score([{"role": "user", "content": parts}], ["a cat"], images=[A, TALL])
+        assert found.log_prob == near(own.own(content, [A, TALL], "a cat"))
+    assert scorer.stats.encoded_images == 4
     assert ("paths with images run alone" in scorer.mode_reason) == (sharing == "auto")
 
 
@@ -121,8 +125,10 @@ def test_passes_side_by_side_and_top_k(family):
     assert found[found.best].log_prob == near(max(own.own("So?", [A, TALL], r) for r in REPLIES))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_stays_close(smol, dtype):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int16"])
+def test_narrow_types_stay_close(smol, dtype):
+    if dtype == "int16" and platform.machine() != "x86_64":
+        pytest.skip("needs an x86 CPU")
     scorer = Scorer(smol.folder, dtype=dtype)
     found = totals(scorer.score("So?", REPLIES, images=[A]))
     assert found == pytest.approx([smol.own("So?", [A], reply) for reply in REPLIES], abs=0.2)

@@ -7,10 +7,12 @@ import os
 import re
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -20,9 +22,11 @@ from benchmarks import tiny_vision
 from examples.draw_shapes import SHAPES, draw, save
 from prefixscore import RowError, Scorer, UsageError
 from prefixscore._batch.stages import PartReader
+from prefixscore._inputs.images import ImageFolders
 from prefixscore._inputs.locations import parse_location
 from prefixscore._inputs.scan import scan_inputs
 from prefixscore.tasks import ScoreTask
+from tests.cluster.test_pipeline import bucket  # noqa: F401
 from tests.support import near
 
 FLAGS = ["--image-column", "picture", "--template", "What?", "--gold-column", "shape"]
@@ -133,6 +137,21 @@ def test_each_file_has_its_own_folder_and_examples_theirs(job, cli, smol, shapes
     right = [smol.own([None, "What?"], pair, "circle", before=before) for pair in pairs]
     assert first_scores(tmp_path / "out") == near(right)
     assert re.search(r"⟨image: \d+ tokens⟩", job("--preview").out)
+
+
+def test_images_beside_a_file_in_a_bucket(job, bucket, shapes, right, tmp_path):  # noqa: F811
+    store = parse_location(bucket)
+    pafs.copy_files(str(shapes.parent), "data/in", destination_filesystem=store.fs)
+    with store.fs.open_output_stream("data/in/shapes.csv") as file:
+        extra = f"s3://data/in/pictures/0.png,circle\ns3://data/0.png,circle\n{shapes},circle\n"
+        file.write((shapes.read_text() + extra).encode())
+    assert job(source=f"{bucket}/in/shapes.csv").status == 0
+    rows = pq.read_table(tmp_path / "out").to_pylist()
+    assert [row["scores"][0]["log_prob"] for row in rows[:6]] == right
+    assert [str(row["error"])[:19] for row in rows[6:]] == ["None", *["image out of bounds"] * 2]
+    with mock.patch.object(ImageFolders, "_contents", side_effect=OSError("SlowDown")):
+        stopped = job("--overwrite", source=f"{bucket}/in/shapes.csv")
+    assert stopped.status == 1 and "SlowDown" in stopped.err
 
 
 def test_a_head_is_fitted_on_images(cli, smol, tmp_path):

@@ -110,7 +110,7 @@ def test_a_bad_image_fails_only_its_row(smol, seeing, as_file, tmp_path, monkeyp
         (b"%!PS-Adobe-3.0 EPSF-3.0\n", "bad image: image 1 is not a file of JPEG"),
         (as_file(A)[:-60], "bad image: image 1 is damaged"),
         ("data:image/png;base64,A", "bad image: image 1 is not valid base64"),
-        (7, "bad image: image 1 is a int"),
+        (7, "bad image: image 1 is of the type int"),
         (png_that_claims(8000, 5000), "image too large: image 1 is 8,000 by 5,000 pixels"),
         (png_that_claims(40000, 25000), "image too large: image 1 has 1,000,000,000 pixels"),
         (png_that_claims(1, 30000), "bad image: image 1 is 1 by 30,000 pixels"),
@@ -199,5 +199,10 @@ def test_the_loss_of_a_conversation_with_an_image_between_its_replies(family, sh
     first = own.own("What?", [A], "a cat<end>\n")
     second = own.own(["And ", None, "?"], [A, B], "a dog<end>\n", before=before)
     assert row["turn_losses"] == near([-first / 7, -second / 7])
-    [row] = scorer([{"instruction": "What?", "output": "a cat", "images": [A]}])
+    asked = {"instruction": "What?", "output": "a cat", "images": [A]}
+    [row] = scorer([asked], task=LossTask(image_column="images", ifd=True))
+    [bare] = scorer(
+        [{"instruction": "What?", "output": "a cat"}], task=LossTask(chat=True, ifd=True)
+    )
+    assert row["unconditional_loss"] == near(bare["unconditional_loss"])
     assert row["loss"] == near(-own.own("What?", [A], "a cat") / 5)

@@ -93,6 +93,7 @@ class Endpoint:
         # A revision, a file or an adapter belongs to one model, as a head does.
         first, *others = self.models
         unset: Any = dict.fromkeys(("revision", "gguf_file", "adapter", "adapter_revision"))
+        unset["processor_options"] = None
         self.models = [first, *(replace(model, **unset) for model in others)]
 
     def check_may_listen_on(self, host: str) -> None:

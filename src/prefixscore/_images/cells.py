@@ -51,7 +51,7 @@ class RowImages:
         elif isinstance(source, str):
             source, name = self._at(source, name), repr(source[-120:])
         if not (isinstance(source, bytes) or hasattr(source, "getpixel")):
-            raise RowError(f"bad image: {name} is a {type(source).__name__}")
+            raise RowError(f"bad image: {name} is of the type {type(source).__name__}")
         file = ImageFile.of(source, name, self.max_megapixels)
         return self.files.setdefault(file.mark, file).mark
 

@@ -36,7 +36,8 @@ def with_examples(task: _Task, reading: InputOptions | None = None, *, paths: bo
         reader = with_folders(task) if paths else task
         rows = _in_memory(task)
     drawn = reader.with_examples(list(rows))
-    return reading_from(drawn, folders_of(task))  # the rows' own images lie elsewhere
+    # The rows' own images lie elsewhere.
+    return drawn if reader is task else reading_from(drawn, folders_of(task))
 
 
 def _scanned(task: Task[Any], source: str, options: InputOptions) -> Inputs:

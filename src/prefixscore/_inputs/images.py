@@ -4,13 +4,15 @@ import copy
 import hashlib
 import os
 import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from prefixscore._errors import RowError, UsageError, first_line
+from prefixscore._errors import RowError, RunError, UsageError, first_line
 from prefixscore._inputs.locations import Location, parse_location
 from prefixscore._inputs.scan import Inputs
 from prefixscore._table.image_task import ImageTask
@@ -27,7 +29,7 @@ Seen = dict[tuple[str, str], str | None]
 @dataclass(frozen=True)
 class ImageFolders:
     by_name: dict[str, Location]
-    """The folders of the input files. For rows with no file, "" is the working directory."""
+    """An input file in each folder, by the folder's name. For rows with no file, that is ""."""
     root: Location | None
     max_mb: float
     seen: Seen | None = field(default=None, compare=False)
@@ -52,23 +54,20 @@ class ImageFolders:
             return None
 
     def _read(self, name: str, path: str) -> bytes:
-        allowed = [folder for folder in (self.by_name.get(name), self.root) if folder]
+        file, named = self.by_name.get(name), repr(path[-120:])
+        own = [replace(file, path=posixpath.dirname(file.path))] if file else []
+        allowed, is_outside = [*own, *filter(None, [self.root])], False
         bases = [folder for folder in allowed if folder.path != ANYWHERE] or allowed
-        named, is_outside = repr(path[-120:]), False
-        try:
-            # Spreadsheets add spaces, and Windows writes backslashes.
-            for spelt in dict.fromkeys([path, path.strip().replace("\\", "/")]):
-                for place in (place for base in bases if (place := _at(base, spelt))):
-                    if not any(_lies_under(place, folder) for folder in allowed):
-                        is_outside = True
-                    elif (info := place.info()).is_file:
-                        return self._contents(place, info.size, named)
-        except RowError:
-            raise
-        except (OSError, ValueError, pa.ArrowException) as error:
-            raise RowError(f"missing image: cannot read {named}: {first_line(error)}") from None
+        # Spreadsheets add spaces, and Windows writes backslashes.
+        spellings = dict.fromkeys([path, path.strip().replace("\\", "/")])
+        for place in filter(None, (_at(base, spelt) for spelt in spellings for base in bases)):
+            with _failing_its_row(place, named):
+                if not any(_lies_under(place, folder) for folder in allowed):
+                    is_outside = True
+                elif (info := place.info()).is_file:
+                    return self._contents(place, info.size, named)
         folders = " or ".join(map(str, bases))
-        if is_outside or ("://" in path and not path.startswith(("file:", *map(str, bases)))):
+        if is_outside or not any(_at(base, path) for base in bases):
             raise RowError(
                 f"image out of bounds: {named} leads outside {folders}; --image-root allows "
                 "another folder"
@@ -85,17 +84,13 @@ class ImageFolders:
 
 def with_folders(task: _Task, inputs: Inputs | list[Location] | None = None) -> _Task:
     """The task, able to read the images that the rows of `inputs` name, or rows in memory."""
-    if not isinstance(task, ImageTask) or (inputs is None and folders_of(task)):
+    if not (isinstance(task, ImageTask) and task.may_have_images):
         return task
-    files = (
-        [scanned.file.location for scanned in inputs.files]
-        if isinstance(inputs, Inputs)
-        else inputs or []
-    )
-    by_name = {
-        posixpath.dirname(str(file)): replace(file, path=posixpath.dirname(file.path))
-        for file in files
-    } or {"": parse_location(".")}
+    if inputs is None and folders_of(task):
+        return task
+    files = [one.file.location for one in inputs.files] if isinstance(inputs, Inputs) else inputs
+    by_name = {posixpath.dirname(str(file)): file for file in files or ()}
+    by_name = by_name or {"": parse_location(".") / "rows"}
     root = parse_location(task.image_root) if task.image_root else None
     if root and root.is_local and not os.path.isdir(root.path):
         raise UsageError(f"--image-root: {root} is not a folder")
@@ -115,6 +110,19 @@ def noting_reads(task: _Task, seen: Seen) -> _Task:
 
 def folders_of(task: Task[Any]) -> ImageFolders | None:
     return getattr(task, "_folders", None)
+
+
+@contextmanager
+def _failing_its_row(place: Location, named: str) -> Iterator[None]:
+    """A store that does not answer is no fault of the row, so that stops the job instead."""
+    try:
+        yield
+    except (RowError, UsageError):
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and not place.is_local:
+            raise RunError(f"cannot read {place}: {first_line(error)}") from error
+        raise RowError(f"missing image: cannot read {named}: {first_line(error)}") from None
 
 
 def _at(folder: Location, path: str) -> Location | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from prefixscore._batch.store.images import images_in
-from prefixscore._errors import RowError, UsageError
+from prefixscore._errors import RowError, RunError, UsageError
 from prefixscore._inputs.images import Seen, noting_reads, with_folders
 from prefixscore._inputs.locations import parse_location
 from prefixscore._report.finished import FinishedJob
@@ -19,9 +19,7 @@ _SIDE = 192  # twice what the page shows, for dense screens
 def thumbnails(job: FinishedJob, names: Collection[str]) -> dict[str, list[str]]:
     """`data:` URLs by the rows' names. A file that has gone or changed since the job has none."""
     task, found = job.task, dict[str, list[str]]()
-    if not (
-        names and isinstance(task, ImageTask) and (task.image_column or task.message_columns())
-    ):
+    if not (names and isinstance(task, ImageTask) and task.may_have_images):
         return found
     with suppress(UsageError):  # the report stands without them
         task = with_folders(task, [parse_location(file["path"]) for file in job.manifest.inputs])
@@ -33,7 +31,7 @@ def thumbnails(job: FinishedJob, names: Collection[str]) -> dict[str, list[str]]
                 continue
             rows, scored = read_rows(part.read().take(wanted), input_columns(task)), images_in(part)
         for place, row in zip(wanted, rows, strict=True):
-            with suppress(RowError, UsageError):
+            with suppress(RowError, RunError, UsageError):
                 files = noting_reads(task, seen := Seen()).marked(row).files
                 if files and seen.items() <= scored.items():
                     found[own[place]] = [_as_url(file.thumbnail(_SIDE)) for file in files]

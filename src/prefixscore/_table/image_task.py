@@ -86,6 +86,10 @@ class ImageTask(ChatTask[Prepared]):
         """Those whose messages may have image parts."""
         return []
 
+    @property
+    def may_have_images(self) -> bool:
+        return bool(self.image_column or self.message_columns())
+
     def marked(self, row: Row) -> Marked:
         """Read a row's images, and check their headers."""
         names = [name for name in self.message_columns() if may_show_images(row.get(name))]
@@ -113,8 +117,7 @@ class ImageTask(ChatTask[Prepared]):
 
     def optional_columns(self) -> list[str]:
         """Paths are relative to the row's file."""
-        may_name_files = self._folders and (self.image_column or self.message_columns())
-        return [self.column_prefix + "source_file"] if may_name_files else []
+        return [self.column_prefix + "source_file"] if self._folders else []
 
     def _chat_about(self, model: Model, files: Iterable[ImageFile]) -> Chat:
         if not (by_mark := {file.mark: file for file in files}):

@@ -116,7 +116,8 @@ class Lease:
         self._new = forest.largest_first(prompt[missed])[: len(vacant)]
         self._slot[self._new] = vacant
 
-        self.states = cache.states and StateLease(cache.states, forest, self._slot, self._known)
+        pool = cache.states
+        self.states = StateLease(pool, forest, self._slot, self._known) if pool else None
         self.hits = self.states.hits if self.states else self._known
         """The nodes that need not be computed."""
 

@@ -128,7 +128,7 @@ class LossTask(InstructionTask[LossRequest], ImageTask[LossRequest]):
         if self._is_chat:
             chats = tee(each(conversation, rows), 1 + self.ifd)
             streams = [each(of_conversation, chats[0])]
-            if self.ifd and self.image_column:  # or thousands of rows would wait with their pixels
+            if self.ifd and self.image_column:  # or thousands of rows would wait with their images
                 alone = each(_last_reply, chats[1])
                 streams.append(response for row in alone for response in of_texts([row]))
             else:

@@ -85,7 +85,8 @@ class Wording:
         texts = as_texts(candidates)
         orders = self._orders(row, texts)
         examples, warnings = draw.before({self._about(marked): _bare(texts)}) if draw else ([], ())
-        chat = chat_about([*marked.files, *(file for one in examples for file in one.images)])
+        if self.chat:
+            chat = chat_about([*marked.files, *(file for one in examples for file in one.images)])
 
         def after(prompt: Any, order: Order) -> TextRow:
             if not self.chat:

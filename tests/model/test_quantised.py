@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 from prefixscore import Scorer, UsageError
 from prefixscore._engine.hf.backbone import Backbone
 from prefixscore._model import room
-from prefixscore._model.quantised import Quantization
+from prefixscore._model.formats.quantised import Quantization
 from prefixscore.tasks import PairsTask
 from tests.model import schemes
 from tests.support import eager_log_probs, near, save_model, tiny_module

@@ -10,7 +10,7 @@ from tokenizers import Regex, normalizers
 from tokenizers.processors import TemplateProcessing
 
 from prefixscore import Scorer, UsageError
-from prefixscore.tasks import PerplexityTask, _perplexity
+from prefixscore.tasks import PerplexityTask
 from tests.engine.test_architectures import LONGROPE
 from tests.support import (
     TEXT,
@@ -44,7 +44,7 @@ def rolling(model, texts, window=None):
 def test_documents_match_lm_evals_rolling_rule(
     kind, settings, window, sharing, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_perplexity, "_TOKENS_PER_CALL", 100)
+    monkeypatch.setattr("prefixscore.tasks._perplexity.task._TOKENS_PER_CALL", 100)
     model = save_model(tmp_path, tiny_module(kind, **settings))
     table = Scorer(model, task=PerplexityTask(window=window), sharing=sharing)(
         pa.table({"text": TEXTS})

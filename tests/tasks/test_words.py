@@ -7,7 +7,7 @@ from tokenizers.processors import TemplateProcessing
 
 from prefixscore import Scorer
 from prefixscore._text import words
-from prefixscore.tasks import PerplexityTask, _perplexity
+from prefixscore.tasks import PerplexityTask
 from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
 from tests.text.test_spelling import sentencepiece
 
@@ -47,7 +47,7 @@ def test_each_word_has_the_surprisal_of_its_tokens(build, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("stride", [None, 7])
 def test_the_words_of_a_long_story_add_up_to_its_total(stride, scorer, monkeypatch):
-    monkeypatch.setattr(_perplexity, "_TOKENS_PER_CALL", 100)
+    monkeypatch.setattr("prefixscore.tasks._perplexity.task._TOKENS_PER_CALL", 100)
     rows, options = [{"text": STORY * 3}, {"text": TEXT}], {"window": 24, "stride": stride}
     plain = scorer(rows, task=PerplexityTask(**options))
     found = scorer(rows, task=PerplexityTask(words=True, **options))

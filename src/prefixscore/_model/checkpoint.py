@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from prefixscore._errors import UsageError, first_line
-from prefixscore._model.gguf import Gguf
+from prefixscore._model.formats.gguf import Gguf
+from prefixscore._model.formats.quantised import Quantization
 from prefixscore._model.options import ModelOptions
-from prefixscore._model.quantised import Quantization
 from prefixscore._model.source import Source, base_and_adapter, locate
 from prefixscore._model.tokenizer_files import load_tokenizer
 from prefixscore._text.tokenizer import Tokenizer

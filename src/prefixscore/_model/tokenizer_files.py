@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from prefixscore._model.gguf import Gguf
+from prefixscore._model.formats.gguf import Gguf
 from prefixscore._model.options import ModelOptions
 from prefixscore._model.source import Source, UnreachableError, locate
 

@@ -7,7 +7,7 @@ from prefixscore.tasks._decide.task import DecideTask
 from prefixscore.tasks._instruction.loss import LossTask
 from prefixscore.tasks._instruction.task import InstructionSamplesTask
 from prefixscore.tasks._pairs.task import PairsTask
-from prefixscore.tasks._perplexity import PerplexityTask
+from prefixscore.tasks._perplexity.task import PerplexityTask
 from prefixscore.tasks._rerank.task import RerankTask
 from prefixscore.tasks._score.task import ScoreTask
 

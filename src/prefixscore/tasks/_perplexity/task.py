@@ -28,7 +28,7 @@ from prefixscore._table.task import Result, Row, Task
 from prefixscore._text.joins import whole_tokens
 from prefixscore._text.rule import check_tokens
 from prefixscore._text.tokenizer import Tokenizer
-from prefixscore._text.words import Words
+from prefixscore.tasks._perplexity.words import Words
 
 _USUAL_WINDOW, _TOKENS_PER_CALL = 4096, 1 << 17
 _COUNTS = ("scored_bytes", "scored_words")

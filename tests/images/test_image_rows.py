@@ -1,12 +1,15 @@
 """The forms in which rows hold images, and what each task makes of them."""
 
 import base64
+import shutil
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 from transformers.image_utils import load_image
 
 from benchmarks.images import png_that_claims
@@ -35,7 +38,7 @@ def test_every_form_of_a_cell_is_the_same_image(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "é 1.png").write_bytes(data := as_file(A))
-    cells = [A, data, bytearray(data), as_url(A), {"bytes": data, "path": "gone.png"}, [None, A]]
+    cells = [A, data, bytearray(data), as_url(A), {"bytes": data, "path": "gone.png"}, [A]]
     cells += ["in/é 1.png", " in\\é 1.png ", tmp_path / "in/é 1.png", {"path": "in/é 1.png"}]
     cells += [
         (tmp_path / "in/é 1.png").as_uri(),
@@ -103,6 +106,7 @@ def test_a_bad_image_fails_only_its_row(smol, seeing, as_file, tmp_path, monkeyp
         ("a\0.png", "missing image"),
         (None, "no image: 'image' is empty"),
         ({"bytes": None, "path": None}, "no image"),
+        ([A, ""], "no image: image 2 of the list is blank"),
         ("../secret.png", "image out of bounds"),
         (str(tmp_path / "secret.png"), "image out of bounds"),
         ("link.png", "image out of bounds"),
@@ -187,6 +191,18 @@ def test_pairs_in_each_layout(smol, seeing):
     assert [[row["chosen_score"], row["rejected_score"]] for row in found] == [right] * 3
     [unasked] = seeing([rows[0] | {"images": [A]}], task=PairsTask(chat=True))
     assert unasked["error"] == "not text: the row has images, which only --image-column shows"
+
+
+def test_a_value_head_rewards_a_reply_about_an_image(smol, tmp_path):
+    folder, weight = shutil.copytree(smol.folder, tmp_path / "model"), torch.randn(1, 64)
+    head = {"v_head.summary.weight": weight, "v_head.summary.bias": torch.zeros(1)}
+    save_file(head, folder / "value_head.safetensors")
+    asked = user({"type": "image", "image": A}, "What?")
+    row = {side: [asked, {"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    [found] = Scorer(folder, task=PairsTask(max_images=1))([row])
+    text = smol.processor.apply_chat_template(row["chosen"])
+    states = smol.model.model(**smol.processor(text=[text], images=[[A]], return_tensors="pt"))
+    assert found["chosen_score"] == near((weight @ states.last_hidden_state[0, -1]).item())
 
 
 @pytest.mark.parametrize("sharing", ["auto", "off"])

@@ -37,8 +37,9 @@ class RowImages:
         """A cell holds one image, a list of them or none. A CSV file has those written out."""
         if isinstance(cell, str) and _WRITTEN_OUT.match(cell):
             cell = parse_nested(cell, "bad image")
-        listed = cell if isinstance(cell, list | tuple) else [cell]
-        return [self.mark_of(item) for item in listed if _source_in(item) is not None]
+        if not isinstance(cell, list | tuple):
+            cell = [] if _source_in(cell) is None else [cell]
+        return list(map(self.mark_of, cell))
 
     def mark_of(self, given: Any) -> str:
         self._count += 1
@@ -46,6 +47,8 @@ class RowImages:
             most = self.max_images
             raise RowError(f"too many images: the row has over {most}, which is --max-images")
         source, name = _source_in(given), f"image {self._count}"
+        if source is None:
+            raise RowError(f"no image: {name} of the list is blank")
         if isinstance(source, str) and (start := _DATA_URL.match(source)):
             source = _from_base64(source[start.end() :], name)
         elif isinstance(source, str):
@@ -73,7 +76,7 @@ class RowImages:
                 )
             return spare.pop(0)
 
-        marked = list(messages)
+        marked, before = list(messages), self._count
         for number, message in enumerate(messages):
             if _has_image(message):
                 if str(message.get("role")).strip().lower() == "assistant":
@@ -82,6 +85,7 @@ class RowImages:
                     **message,
                     "content": [as_text(part, number) for part in message["content"]],
                 }
+        self._count = before  # each side of a pair may hold the same images
         return marked
 
     def _at(self, path: str, name: str) -> bytes:

@@ -5,13 +5,11 @@ import signal
 from functools import partial
 from types import SimpleNamespace
 
-import boto3
 import psutil
 import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
-from moto.server import ThreadedMotoServer
 
 import prefixscore
 from prefixscore._batch.options import JobOptions
@@ -21,6 +19,7 @@ from prefixscore._inputs.locations import find_files, parse_location
 from prefixscore._model import ModelOptions
 from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs, save_rows, some_rows
+from tests.buckets import KEYS, s3_server
 from tests.cluster.tasks import CopyIds
 from tests.processes import eventually
 
@@ -89,14 +88,9 @@ def test_a_gpu_without_cuda_gets_one_plain_message(shared_ray, cli, tiny_model, 
 
 @pytest.fixture
 def bucket(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-    keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret"}
-    boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys).create_bucket(Bucket="data")
-    yield "s3://key:secret@data"
-    server.stop()
+    with s3_server("data") as s3:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.environment["AWS_ENDPOINT_URL"])
+        yield f"s3://{KEYS['AWS_ACCESS_KEY_ID']}:secret@data"
 
 
 def test_s3_in_and_out_with_two_actors_that_share_a_gpu_and_a_dtype(

@@ -6,8 +6,8 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from prefixscore import Scorer
-from prefixscore._text import words
 from prefixscore.tasks import PerplexityTask
+from prefixscore.tasks._perplexity import words
 from tests.support import TEXT, eager_log_probs, near, save_model, tiny_module, tiny_tokenizer
 from tests.text.test_spelling import sentencepiece
 

@@ -1,0 +1,1 @@
+"""`perplexity`: how likely a whole document is, and each of its words."""

@@ -55,8 +55,7 @@ class Checkpoint:
 
     @property
     def gguf(self) -> Gguf | None:
-        path = self.source.gguf and self.source.file(self.source.gguf)
-        return Gguf(path) if path else None
+        return Gguf(path) if (path := self.source.gguf_path) else None
 
     @property
     def quantization(self) -> Quantization | None:

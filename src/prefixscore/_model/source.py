@@ -45,6 +45,10 @@ class Source:
             return _download(self.name, filename, self.commit)
         return Path(cached) if isinstance(cached, str) else None
 
+    @property
+    def gguf_path(self) -> Path | None:
+        return self.file(self.gguf) if self.gguf else None
+
     def read_json(self, filename: str) -> Any:
         """An empty object if it has no such file."""
         return json.loads(path.read_bytes()) if (path := self.file(filename)) else {}

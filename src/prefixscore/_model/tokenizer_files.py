@@ -41,7 +41,7 @@ def given_tokenizer(given: Any, options: ModelOptions) -> Any:
 def _load(source: Source, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    if path := source.gguf and source.file(source.gguf):
+    if path := source.gguf_path:
         return Gguf(path).tokenizer()
     # transformers takes a server's error for "no such file", and goes on without that file.
     files = {}

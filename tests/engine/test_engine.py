@@ -23,7 +23,7 @@ from tests.support import eager_log_probs, near, tiny_module
 
 MODULE = tiny_module()
 SHARED, PLAIN = make_engine(MODULE, lanes=3), make_engine(MODULE, share=False)
-LAYOUT = torch.inference_mode()(SHARED.shared.layout)()
+LAYOUT = torch.inference_mode()(SHARED.shared.layouts)().attention
 # A budget and a thread count. With three threads, passes run side by side.
 SCHEDULES = st.sampled_from([(1, 1), (2, 1), (3, 1), (7, 1), (1000, 1), (3, 3), (7, 3), (1000, 3)])
 

@@ -48,7 +48,7 @@ def loaded(name):
     engine = make_engine(module := hybrid(name), lanes=2)
     assert engine.method.reason.startswith("forest") and engine.shared.lanes, engine.method
     with torch.inference_mode():
-        return module, engine, engine.shared.layout(), engine.shared.recurrent_layout()
+        return module, engine, *engine.shared.layouts()
 
 
 def planned(name, tokens=1000, chunk=64, run=32, states=0, cache_bytes=1 << 20, threads=1):
@@ -375,7 +375,7 @@ def test_a_pass_never_waits_for_the_device(name):
     mode = on_meta(hybrid(name), tokens=100)
     tiled = replace(mode, kernel=TiledKernel)
     with torch.inference_mode():
-        layout, recurrent = tiled.layout(), tiled.recurrent_layout()
+        layout, recurrent = tiled.layouts()
     mode.cache = PrefixCache(1 << 20, layout, StatePool(1 << 20, recurrent, spacing=1))
     for _ in ("cold", "from the cache"):
         assert count(mode, fans_of(branching_paths(40))).launches

@@ -161,7 +161,7 @@ class Ladder:
                 yield replace(way, skips_unread=False)
 
     def _sized(self, mode: PackedMode, cache_share: float = 1) -> PackedMode:
-        layout, recurrent = mode.layout(), mode.recurrent_layout()
+        layout, recurrent = self._probe.layouts
         lanes = mode.lanes.count if mode.lanes else 0
         plan = self._plan(max(bytes_per_token(layout), 1), lanes, input_bytes(recurrent))
         room, states = int(plan.cache_bytes * cache_share), None

@@ -17,7 +17,7 @@ from prefixscore._engine.hf.recurrence import state_bytes
 from prefixscore._engine.kernels.check import checked
 from prefixscore._engine.kernels.interface import CannotShareError, Kernel
 from prefixscore._engine.packed.cache import PrefixCache, bytes_per_token
-from prefixscore._engine.packed.mode import PackedMode
+from prefixscore._engine.packed.mode import Layouts, PackedMode
 from prefixscore._engine.packed.states import StatePool
 from prefixscore._engine.run import SharedMode
 from prefixscore._engine.trie.fans import Fan, Stats
@@ -80,6 +80,9 @@ class Comparison(ABC):
 class Probe(Comparison):
     """Its paths take every shortcut that real rows do. They have unread prompts and unequal
     lengths, they are cut into several passes, and they run again from the prefix cache."""
+
+    layouts: Layouts
+    """Of the forest that was tried last."""
 
     def __init__(self, backbone: Backbone, longest: int) -> None:
         super().__init__(backbone)
@@ -156,9 +159,10 @@ class Probe(Comparison):
 
     def _packed(self, mode: PackedMode, kernel: type[Kernel]) -> np.ndarray:
         tried = replace(mode, kernel=kernel, stats=Stats(), fewest_in_a_lane=1)
-        tried.budget, layout = Budget(self._budget), tried.layout()
+        tried.budget, self.layouts = Budget(self._budget), tried.layouts()
+        layout, recurrent = self.layouts
         room = self._budget * (bytes_per_token(layout) + 64)
-        if not (recurrent := tried.recurrent_layout()):
+        if not recurrent:
             tried.cache = PrefixCache(room, layout)
             return self._shared(tried)
 

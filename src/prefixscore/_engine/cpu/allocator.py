@@ -22,7 +22,10 @@ def keep_freed_memory(most_bytes: int) -> None:
         _glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)
 
 
-def return_freed_memory() -> None:
-    """Give the system the holes in glibc's heaps, which glibc would keep for good."""
-    if _glibc:
+def return_freed_memory(freed_bytes: int) -> None:
+    """Give the system the holes in glibc's heaps, which glibc would keep for good.
+
+    That walks all the heaps, so a small hole waits for the next large one.
+    """
+    if _glibc and freed_bytes >= 1 << 18:
         _glibc.malloc_trim(0)

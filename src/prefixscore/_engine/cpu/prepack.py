@@ -41,7 +41,7 @@ def prepack(model: Any) -> None:
             for layer in layers:
                 _become(layer, _PackedLinear, reordered(layer.weight.data))
                 undo.callback(_unpack, layer)
-                return_freed_memory()  # or the old weights would stay resident
+                return_freed_memory(layer.weight.numel() * dtype.itemsize)  # the old weights
             for module in backbone.body.modules():
                 if is_plain_swiglu(module, _PackedLinear, _swiglu):
                     module.forward = MethodType(_swiglu, module)
@@ -131,8 +131,9 @@ def _called_layers(backbone: Backbone) -> Iterator[set[Any]]:
 @torch.no_grad()
 def _trial(model: Any) -> list[Tensor]:
     backbone = Backbone(model)
-    states = backbone.body(input_ids=torch.arange(2, 8)[None], use_cache=False).last_hidden_state
-    found = [states] if backbone.head is None else [states, backbone.logits(states[0])]
+    output = backbone.body(input_ids=torch.arange(2, 8)[None], use_cache=False)
+    states = output.last_hidden_state
+    found = [states] if backbone.head is None else [states, backbone.logits(states[0], output)]
     return [values.float().nan_to_num(torch.nan, neginf=0) for values in found]
 
 

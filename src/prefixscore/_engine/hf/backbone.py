@@ -166,9 +166,12 @@ class Backbone:
             return nullcontext()
         return replaced(self.head, "forward", LinearHead(self.head.weight, self.head.bias).logits)
 
-    def logits(self, states: Tensor) -> Tensor:
-        """The model's own head code, with its scales and caps, run on given hidden states."""
-        blank = self._blank_output
+    def logits(self, states: Tensor, like: Any = None) -> Tensor:
+        """The model's own head code, with its scales and caps, run on given hidden states.
+
+        `like` is any output of the body. Without one, the first call makes a forward to get it.
+        """
+        blank = like or self._blank_output
         output = type(blank)(last_hidden_state=states[None].to(blank.last_hidden_state.dtype))
         with replaced(self.body, "forward", lambda *_, **__: output), self.float32_logits():
             return self.model(input_ids=self.blanks(len(states)), use_cache=False).logits[0]

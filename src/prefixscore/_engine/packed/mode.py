@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,14 @@ from prefixscore._engine.trie.lineage import NOTHING_CARRIED, plan_handover
 from prefixscore._engine.trie.ragged import NO_INDICES, Flags, Indices
 
 _MOST_HELD_IN_LANES = 2048  # tokens; every lane has its own copy of their keys and values
+
+
+class Layouts(NamedTuple):
+    """Empty tensors, shaped as each layer makes them."""
+
+    attention: list[KeyValue]
+    recurrent: list[Memory]
+    """The states and inputs of convolutions and scans."""
 
 
 @dataclass
@@ -82,14 +90,12 @@ class PackedMode(SharedMode):
                 list(self.lanes.run(run.plan(nodes, 1)))
         return self.compiled
 
-    def layout(self) -> list[KeyValue]:
-        """Empty keys and values, shaped as each layer makes them."""
-        return self._two_tokens().held.layers
-
-    def recurrent_layout(self) -> list[Memory]:
-        """The same for the states and inputs of its convolutions and scans."""
-        recurrence = self._two_tokens().recurrence if self.backbone.mixers else None
-        return recurrence.kept.layers if recurrence else []
+    def layouts(self) -> Layouts:
+        """It takes a pass over two tokens to find them."""
+        fans = [Fan.to_last(np.zeros(2, np.int32))]
+        run = self._bare(Budget(2)).start(scoring_forest(fans, top=None))
+        run.compute(np.arange(2))
+        return Layouts(run.held.layers, run.recurrence.kept.layers if run.recurrence else [])
 
     def lanes_for(self, tokens: int, held: int) -> Lanes | None:
         """The lanes, if they suit `tokens` at once with `held` more carried between passes."""
@@ -101,12 +107,6 @@ class PackedMode(SharedMode):
 
     def _bare(self, budget: Budget) -> "PackedMode":
         return replace(self, budget=budget, stats=Stats(), cache=None, lanes=None, compiled=None)
-
-    def _two_tokens(self) -> "PackedRun":
-        fans = [Fan.to_last(np.zeros(2, np.int32))]
-        run = self._bare(Budget(2)).start(scoring_forest(fans, top=None))
-        run.compute(np.arange(2))
-        return run
 
 
 class PackedRun(Run):

@@ -56,7 +56,7 @@ def to_int16(model: Any, sample: Tokens, warn: Callable[[str], None]) -> tuple[B
         Int16Linear.take_over(layer, _factors(sizes, matrix_of(layer)))
         if tied is not None:  # it stays in memory anyway, and must be counted once
             layer.weight = tied
-        return_freed_memory()  # or the old weights would stay resident
+        return_freed_memory(layer.weight.nbytes)  # the old weights
     for module in model.modules():
         if is_plain_swiglu(module, Int16Linear, swiglu):
             module.forward = MethodType(swiglu, module)

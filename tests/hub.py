@@ -22,6 +22,9 @@ class Hub(ThreadingHTTPServer):
         """If it is set, every repository is gated."""
         url = f"http://127.0.0.1:{self.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        # These two clients keep the address that they were made with, for the whole process.
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))

@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil, ray
 import prefixscore
 from prefixscore._batch.job import Workload
+from prefixscore._cluster import startup
 from tests.cluster.tasks import CopyIds
 
 rows, out, model = sys.argv[1:]
@@ -47,6 +48,7 @@ def job(name):
     return prefixscore.run(rows, out + name, model=model, task=Watching())
 
 Workload.rows_per_part = start_a_child
+startup._WORKERS_IMPORT = [name for name in startup._WORKERS_IMPORT if name.startswith("ray")]
 with ThreadPoolExecutor(2) as pool:
     for summary in pool.map(job, "ab"):
         print(*summary.metrics)

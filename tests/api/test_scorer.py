@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pyarrow as pa
 import pytest
 import torch
@@ -12,6 +9,7 @@ from tests.batch.jobs import log_probs
 from tests.support import (
     eager_log_probs,
     near,
+    save_model,
     tiny_module,
 )
 
@@ -96,18 +94,9 @@ def test_a_row_of_the_wrong_types_is_a_row_error(scorer, prompt, candidates):
         scorer.score(prompt, candidates)
 
 
-def test_a_non_finite_score_is_its_rows_error(tiny_model):
-    scorer = Scorer(tiny_model)
+def test_a_non_finite_score_is_its_rows_error(tmp_path):
+    scorer = Scorer(save_model(tmp_path, tiny_module()))
     scorer._model.engine.backbone.body.embed_tokens.weight.data[4] = torch.inf
     table = scorer(pa.table({"prompt": [[3, 4], [3, 5]], "candidates": [[[6]], [[6]]]}))
     assert table["error"][0].as_py().startswith("non-finite score")
     assert log_probs(table) == near(eager_log_probs(tiny_module(), [3, 5, 6], 2))
-
-
-def test_scoring_needs_no_ray_and_importing_needs_no_torch(tiny_model):
-    program = (
-        "import sys; sys.modules.update(ray=None, fastapi=None, pydantic=None, psutil=None);"
-        "import prefixscore; assert 'torch' not in sys.modules;"
-        "print(prefixscore.Scorer(sys.argv[1]).score('a', ['b']).best)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program, tiny_model]) == b"0\n"

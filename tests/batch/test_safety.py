@@ -1,9 +1,10 @@
 """Whatever the input does, nothing is lost and nothing wrong is stored."""
 
 import json
+import logging
 import os
-import subprocess
 import sys
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,12 +12,24 @@ import pytest
 
 from prefixscore import RowError, Scorer
 from prefixscore._batch.store.output import OutputFolder
+from prefixscore._cli.app import main
 from prefixscore._text.tokenizer import Tokenizer
 from prefixscore.tasks import InstructionSamplesTask, LossTask
-from tests.batch.jobs import log_probs, save_rows, some_rows, written
+from tests.batch.jobs import assert_complete, log_probs, save_rows, some_rows, written
+from tests.processes import eventually, started
 from tests.support import CASES, TEXT, near
 
 HUGE = f"{TEXT}\n" * 12_000
+WITHOUT_RAY = """
+import sys
+sys.modules.update(ray=None, fastapi=None, pydantic=None, psutil=None)
+import prefixscore
+assert "torch" not in sys.modules
+assert prefixscore.Scorer(sys.argv[-1]).score("a", ["b"]).best == 0
+del sys.modules["pydantic"]  # typer needs it
+from prefixscore._cli.app import main
+main()
+"""
 
 
 def same_size_and_time(file):
@@ -105,6 +118,20 @@ def test_a_row_over_the_limit_fails_alone(score, tmp_path, tokenised):
     assert "--max-row-mb was 1" in score(tmp_path / "in.parquet", "--truncate", "left").err
 
 
+def test_scoring_needs_no_ray_and_a_killed_job_resumes(score, scorer, tiny_model, tmp_path):
+    rows, out = save_rows(tmp_path / "rows.parquet", 500), tmp_path / "out"
+    arguments = ["score", rows, out, "--rows-per-part", 10, "--no-ray", "--model", tiny_model]
+    with started([sys.executable, "-c", WITHOUT_RAY, *arguments]) as job:
+        eventually(lambda: len(written(out)) >= 2, job)
+        job.kill()
+    kept = written(out)
+    assert len(pq.read_table(out)) == 10 * len(kept) < 500
+
+    assert f"{10 * len(kept)} of these in an earlier run" in score(rows).out
+    assert kept.items() < written(out).items()
+    assert_complete(out, scorer, 500)
+
+
 def test_an_output_that_cannot_be_removed_is_named(score, tmp_path):
     source = save_rows(tmp_path / "in.parquet", 2)
     score(source)
@@ -151,14 +178,21 @@ def test_a_preview_loads_no_weights_and_writes_nothing(
     assert "OUTPUT is missing" in cli(*arguments).err
 
 
-def test_mistakes_get_one_word_each(tiny_model, tmp_path, cli):
+def test_mistakes_get_one_word_each(tiny_model, tmp_path, cli, capsys):
     (tmp_path / "in").mkdir()
     for name in "abcd":
         (tmp_path / f"in/{name}.csv").write_text("prompt\nLe café est très bon\n", "cp1252")
     (tmp_path / "labels.txt").write_text("late\nfine\n")
     flags = ["--candidates-file", tmp_path / "labels.txt", "--top-k", "1", "--top-k=2", "--preview"]
-    command = [sys.executable, "-m", "prefixscore", "score", tmp_path / "in", "--model", tiny_model]
-    notes = subprocess.run([*command, *flags, "--limit=4"], capture_output=True, text=True).stderr
+    command = ["prefixscore", "score", tmp_path / "in", "--model", tiny_model, *flags, "--limit=4"]
+    with (
+        mock.patch("sys.argv", list(map(str, command))),
+        mock.patch("signal.signal"),
+        mock.patch.multiple(logging.getLogger("prefixscore"), handlers=[], propagate=True),
+        pytest.raises(SystemExit),
+    ):
+        main()
+    notes = capsys.readouterr().err
     assert "--top-k is given twice: '2' replaces '1'" in notes
     assert notes.count("cp1252") == 1 and "a.csv and 3 more" in notes
     assert cli("--version").out.startswith("prefixscore 0.")

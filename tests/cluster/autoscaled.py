@@ -17,7 +17,7 @@ from ray import cloudpickle
 
 from prefixscore._cluster import startup
 from prefixscore._cluster.forks import fork_server
-from tests.processes import eventually, kill, started
+from tests.processes import commands, eventually, kill, started
 
 ROOT = Path(__file__).parent.parent.parent
 HEAD_ID = "f" * 51 + "00000"
@@ -49,9 +49,8 @@ class Cluster:
     def address(self):
         return (self.home / "address").read_text()
 
-    def processes(self):
-        found = psutil.Process(self._forks.pid).children(recursive=True)
-        return [process for process in found if process.status() != psutil.STATUS_ZOMBIE]
+    def commands(self):
+        return commands(psutil.Process(self._forks.pid).children(recursive=True))
 
     def raise_limit(self, max_workers):
         config = json.loads((file := self.home / "ray_bootstrap_config.yaml").read_text())

@@ -2,8 +2,8 @@
 
 import os
 import re
+import secrets
 import shlex
-import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from tests.processes import eventually, free_port, started
 from tests.support import ROOT
 
+HEAD = Path(__file__).with_name("head.py")
 # `ray start --address` refuses to join while Ray is held to 127.0.0.1.
 WORKER = """
 import os, signal, sys
@@ -30,7 +31,7 @@ signal.pause()
 
 @contextmanager
 def two_nodes():
-    """Each has one CPU and one logical GPU."""
+    """Each has one CPU and one logical GPU. Only the head forks its workers."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, for sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks for cloud metadata
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_AUTH")}
@@ -39,7 +40,8 @@ def two_nodes():
         environment["RAY_health_check_period_ms"] = "500"  # notices a lost node 12 s sooner
         environment["RAY_worker_niceness"] = "0"  # at Ray's 15, the other tests starve them
         environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "200"  # or a slow one starts again
-        subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True)
+        Path(home, ".ray").mkdir()
+        Path(home, ".ray", "auth_token").write_text(token := secrets.token_hex(32))
 
         @contextmanager
         def node(*command):
@@ -62,13 +64,13 @@ def two_nodes():
             for name in ("ray-client-server", "dashboard-agent-listen")
         ]
         with (
-            node("ray", "start", "--head", "--block", *flags) as head,
+            node(sys.executable, "-P", HEAD, "start", "--head", "--block", *flags) as head,
             node(sys.executable, "-c", WORKER, port) as worker,
         ):
             yield SimpleNamespace(
                 environment=environment,
                 dashboard=dashboard,
-                token=Path(home, ".ray", "auth_token").read_text().strip(),
+                token=token,
                 head=head,
                 worker=worker,
             )

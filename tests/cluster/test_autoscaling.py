@@ -65,7 +65,7 @@ def test_from_no_worker_a_job_reaches_the_limit_and_outlives_a_node(cluster, tin
 
         lost = min(nodes.iterdir())
         actor = psutil.Process(eventually(lambda: int(lost.read_text() or 0)))
-        [raylet] = (p for p in cluster.processes() if f"--node_id={lost.name}" in p.cmdline())
+        [raylet] = (p for p, line in cluster.commands().items() if f"--node_id={lost.name}" in line)
         kill([raylet, actor])
         assert len(written(out)) < ROWS
         hurry.touch()

@@ -1,6 +1,5 @@
 """GPU pools, rehearsed on two nodes with a logical GPU each. All runs but the GPU's kernels."""
 
-import contextlib
 import json
 import re
 import subprocess
@@ -8,14 +7,13 @@ import sys
 from pathlib import Path
 
 import httpx
-import psutil
 import pyarrow.parquet as pq
 import pytest
 import yaml
 
 from tests.batch.jobs import log_probs, save_rows, written
 from tests.cluster.nodes import readmes_submission, two_nodes
-from tests.processes import eventually, family, free_port, kill, started
+from tests.processes import eventually, family, free_port, kill, started, titled
 from tests.support import ROOT, near
 
 pytestmark = pytest.mark.own_ray
@@ -30,22 +28,19 @@ def cluster():
         yield cluster
 
 
-def titled(node, title):
-    found = []
-    for process in family(node):
-        with contextlib.suppress(psutil.Error):
-            if title in " ".join(process.cmdline())[:80]:
-                found.append(process)
-    return found
+def ask(cluster, method, path):
+    url, token = f"http://127.0.0.1:{cluster.dashboard}/api/{path}", f"Bearer {cluster.token}"
+    return httpx.request(method, url, headers={"Authorization": token}, timeout=120)
+
+
+def runs_every_replica(cluster):
+    applications = ask(cluster, "GET", "serve/applications/").json()["applications"]
+    return applications["prefixscore"]["status"] == "RUNNING"
 
 
 def used_gpus(cluster):
-    reply = httpx.get(
-        f"http://127.0.0.1:{cluster.dashboard}/api/v0/actors?detail=true",
-        headers={"Authorization": f"Bearer {cluster.token}"},
-        timeout=60,
-    )
-    alive = [a for a in reply.json()["data"]["result"]["result"] if a["state"] == "ALIVE"]
+    actors = ask(cluster, "GET", "v0/actors?detail=true").json()["data"]["result"]["result"]
+    alive = [actor for actor in actors if actor["state"] == "ALIVE"]
     return sum(actor["required_resources"].get("GPU", 0) for actor in alive)
 
 
@@ -67,16 +62,16 @@ def test_the_serve_config_runs_a_gpu_replica_on_each_node(cluster, tiny_model, s
     config["http_options"]["port"] = port = free_port()
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
 
-    serve = [Path(sys.executable).with_name("serve")]
-    address = ["--address", f"http://127.0.0.1:{cluster.dashboard}"]
-    options = {"env": cluster.environment, "check": True, "timeout": 120}
-    subprocess.run([*serve, "deploy", tmp_path / "config.yaml", *address], **options)
+    command = [Path(sys.executable).with_name("serve"), "deploy", tmp_path / "config.yaml"]
+    command += ["--address", f"http://127.0.0.1:{cluster.dashboard}"]
+    subprocess.run(command, env=cluster.environment, check=True, timeout=120)
     try:
+        eventually(lambda: runs_every_replica(cluster), pause=0.5)
         assert_serves(f"http://127.0.0.1:{port}", scorer)
         assert used_gpus(cluster) == 2
         assert all(titled(node, "ServeReplica") for node in (cluster.head, cluster.worker))
     finally:
-        subprocess.run([*serve, "shutdown", "--yes", *address], **options)
+        ask(cluster, "DELETE", "serve/applications/").raise_for_status()
 
 
 def test_the_readmes_job_survives_a_lost_node(cluster, tiny_model, tmp_path, score):
@@ -85,18 +80,14 @@ def test_the_readmes_job_survives_a_lost_node(cluster, tiny_model, tmp_path, sco
     flags = ["--device", "cpu", "--rows-per-part", 10]
     command = [*readmes_submission(cluster, rows, out, tiny_model), *flags, "--gpus-per-actor", 1]
 
-    def scorers():
-        return [*titled(cluster.head, "ScorerActor"), *titled(cluster.worker, "ScorerActor")]
-
     with started(command, env=cluster.environment, cwd=ROOT) as job:
-        [first, *_] = eventually(scorers, job)
-        first.suspend()  # or it might do all the parts before the other has started
-        eventually(lambda: len(scorers()) == 2, job)
-        first.resume()
+        [survivor] = eventually(lambda: titled(cluster.head, "ScorerActor"), job)
+        survivor.suspend()  # or it might do all the parts before the other has started
         eventually(lambda: len(written(out)) >= 6, job)
         assert len(titled(cluster.worker, "ScorerActor")) == 1
         assert not titled(cluster.worker, "Referee")  # it could not move to another node
         kill(family(cluster.worker))
+        survivor.resume()
         assert len(written(out)) < ROWS // 10
         log, _ = job.communicate(timeout=300)
     assert job.returncode == 0, log

@@ -21,7 +21,7 @@ from prefixscore.tasks import ScoreTask
 from tests.batch.jobs import log_probs, save_rows, some_rows
 from tests.buckets import KEYS, s3_server
 from tests.cluster.tasks import CopyIds
-from tests.processes import eventually
+from tests.processes import eventually, titled
 
 
 @pytest.fixture
@@ -45,8 +45,7 @@ def test_a_job_outlives_its_actor_and_the_helper_that_counts_attempts(run_ids, t
                 actor_died.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             if number == 10:
-                others = psutil.Process().parent().children()
-                [helper] = (p for p in others if "Referee" in "".join(p.cmdline()))
+                [helper] = titled(psutil.Process().parent(), "Referee")
                 helper.kill()
                 helper_died.touch()
 

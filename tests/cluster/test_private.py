@@ -4,13 +4,14 @@ import contextlib
 import ipaddress
 import os
 import signal
+from unittest import mock
 
 import psutil
-import pyarrow.parquet as pq
 import pytest
 
+from prefixscore._batch.store.output import OutputFolder
 from tests.batch.jobs import assert_complete, save_rows, written
-from tests.processes import PREFIXSCORE, eventually, family, started
+from tests.processes import PREFIXSCORE, commands, eventually, family, started
 
 ROWS = 1000
 
@@ -23,13 +24,8 @@ def addresses(processes):
                     yield ipaddress.ip_address(end.ip.removeprefix("::ffff:"))
 
 
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-
-
 @pytest.mark.own_ray
-def test_a_killed_job_resumes_on_a_quiet_cluster_until_ctrl_c(tiny_model, tmp_path, scorer, cli):
+def test_a_stopped_job_resumes_on_a_quiet_cluster_until_ctrl_c(tiny_model, tmp_path, scorer, cli):
     rows, out, home = (
         save_rows(tmp_path / "rows.parquet", ROWS),
         tmp_path / "out",
@@ -41,28 +37,31 @@ def test_a_killed_job_resumes_on_a_quiet_cluster_until_ctrl_c(tiny_model, tmp_pa
         "HOME": str(home)
     }
 
-    with started([*PREFIXSCORE, *arguments, "--no-ray"], env=environment) as job:
-        eventually(lambda: len(written(out)) >= 2, job)
-        job.kill()
-    after_kill = written(out)
-    assert len(pq.read_table(out)) == 10 * len(after_kill) < ROWS
+    def only_two(output, manifest, part, *rest, store=OutputFolder.write_part):
+        if part == 2:
+            raise KeyboardInterrupt
+        store(output, manifest, part, *rest)
+
+    with mock.patch.object(OutputFolder, "write_part", only_two):
+        assert cli(*arguments, "--no-ray").status == 130
+    begun = written(out)
+    assert len(begun) == 2
 
     rehearsal = ["--device", "cpu", "--gpus-per-actor", 1]  # the cluster declares a logical GPU
     with started([*PREFIXSCORE, *arguments, *rehearsal], env=environment) as job:
-        eventually(lambda: len(written(out)) > len(after_kill), job)
+        eventually(lambda: len(written(out)) > len(begun), job)
         processes = family(job)
-        commands = [" ".join(p.cmdline()) for p in processes if is_running(p)]
-        seen = set(addresses(processes))
+        lines, seen = commands(processes).values(), set(addresses(processes))
         os.killpg(job.pid, signal.SIGINT)
         said, _ = job.communicate(timeout=120)
     assert seen and all(address.is_loopback for address in seen)
-    assert not any("dashboard.py" in command for command in commands)  # it would ask for metadata
+    assert not any("dashboard.py" in line for line in lines)  # it would ask for metadata
     assert not (home / ".ray" / "auth_token").exists()
     assert job.returncode == 130 and "to resume" in said and "Traceback" not in said
     psutil.wait_procs(processes, timeout=2)
-    assert not any(map(is_running, processes))
+    assert not commands(processes)
 
     kept = 10 * len(written(out))
     assert f"{kept} of these in an earlier run" in cli(*arguments, "--no-ray").out
-    assert after_kill.items() < written(out).items()
+    assert begun.items() < written(out).items()
     assert_complete(out, scorer, ROWS)

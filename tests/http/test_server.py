@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import typesafe_sdk as typesafe
 
-from tests.processes import eventually, free_port
+from tests.processes import commands, eventually, free_port, titled
 from tests.support import near, read_cases
 
 pytestmark = pytest.mark.own_ray
@@ -55,8 +55,7 @@ def server(tiny_model, tmp_path_factory):
 
 
 def replica_of(server):
-    children = server.process.children(recursive=True)
-    [replica] = [child for child in children if "ServeReplica" in "".join(child.cmdline())]
+    [replica] = titled(server.process, "ServeReplica")
     return replica
 
 
@@ -212,6 +211,6 @@ def test_sigterm_stops_everything_quietly(server):
     children = server.process.children(recursive=True)
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(60) == 0
-    _, left = psutil.wait_procs(children, 0.5)
-    assert [child for child in left if child.status() != psutil.STATUS_ZOMBIE] == []
+    psutil.wait_procs(children, 0.5)
+    assert not commands(children)
     assert not re.search("Traceback|WARNING|ERROR", server.errors.read_text())

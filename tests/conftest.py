@@ -3,6 +3,7 @@ import os
 import secrets
 import shutil
 import signal
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,8 +19,6 @@ from prefixscore._text.cuts import find_cuts
 os.environ.update(QUIET_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_DATASETS_OFFLINE="1")
 os.environ.pop("RAY_ADDRESS", None)
-if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other worker's core
-    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
 if not shutil.which("nvidia-smi"):  # Triton reads this when it is imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
 quiet_libraries()
@@ -27,6 +26,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+_cluster = ExitStack()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Idle threads of torch, NumPy and tokenizers would spin on the other workers' cores."""
+    os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", RAYON_NUM_THREADS="1")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,21 +47,34 @@ def pytest_collection_modifyitems(items):
         else:
             group = "report" if item.path.parent.name == "report" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(key=_needs_ray, reverse=True)  # the longest group starts first
+    # The longest group starts first, and those in it that share a cluster run in a row.
+    items.sort(key=lambda item: (_needs_ray(item), _shares_ray(item)), reverse=True)
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every later search for garbage would go through all that was imported
 
 
+def _shares_ray(item):
+    return "shared_ray" in item.fixturenames
+
+
 def _needs_ray(item):
-    return "shared_ray" in item.fixturenames or bool(item.get_closest_marker("own_ray"))
+    return _shares_ray(item) or bool(item.get_closest_marker("own_ray"))
 
 
 def pytest_runtest_setup(item):
-    """Ray's tests often wait, so the others use only what they leave idle."""
-    if "PYTEST_XDIST_WORKER" in os.environ and not _needs_ray(item):
-        os.setpriority(os.PRIO_PROCESS, 0, 19)
+    if _shares_ray(item):  # before any fixture can change what its workers inherit
+        _cluster.enter_context(connected(logical_gpus=1))
+    elif "PYTEST_XDIST_WORKER" in os.environ and not _needs_ray(item):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)  # Ray's tests often wait, and leave these room
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    """Even an idle cluster takes CPU time, so the shared one ends with its last test."""
+    with nullcontext() if nextitem and _shares_ray(nextitem) else _cluster:
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -89,6 +109,21 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def _reusing_engines(tiny_model):
+    from tests.engines import reusing_engines
+
+    return mock.patch("prefixscore._model.model.Model.engine", reusing_engines(tiny_model))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _engines(request):
+    """The tests of the engine and of loading get no used engine, and leave none."""
+    is_exempt = request.path.parent.name in ("engine", "model")
+    with nullcontext() if is_exempt else request.getfixturevalue("_reusing_engines"):
+        yield
+
+
+@pytest.fixture(scope="session")
 def scorer(tiny_model):
     from prefixscore import Scorer
 
@@ -109,14 +144,8 @@ def smollm_instruct():
     return Scorer("HuggingFaceTB/SmolLM2-135M-Instruct", prefix_cache_mb=16)
 
 
-@pytest.fixture(scope="session")
-def _ray():
-    with connected(logical_gpus=1):
-        yield
-
-
 @pytest.fixture
-def shared_ray(_ray):
+def shared_ray():
     """The suite's one Ray instance. A job in this process joins it, and must leave it as it was.
 
     Its GPU is only logical, so a job that is to succeed needs `--device cpu`.

@@ -117,15 +117,18 @@ def test_the_prompt_is_computed_once_and_bad_pairs_fail_alone(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("model", "file", "options", "expected"),
+    ("file", "options", "expected"),
     [
-        ("smollm_instruct", "system_dpo.jsonl", {"chat": True}, [-11.43, -8.65]),
-        ("smollm", "cut_reply.jsonl", {}, [-7.65, -14.62]),
-        ("smollm", "cut_reply.jsonl", {"no_end_turn": True}, [-3.03, -2.33]),
+        ("system_dpo.jsonl", {"chat": True}, [-11.43, -8.65]),
+        ("cut_reply.jsonl", {}, [-7.65, -14.62]),
+        ("cut_reply.jsonl", {"no_end_turn": True}, [-3.03, -2.33]),
     ],
 )
-def test_a_real_model_reads_the_system_column_and_the_end(model, file, options, expected, request):
-    [row] = request.getfixturevalue(model)(read_cases(f"faults/{file}"), task=PairsTask(**options))
+def test_a_real_model_reads_the_system_column_and_the_end(
+    file, options, expected, smollm, smollm_instruct
+):
+    scorer = smollm_instruct if "chat" in options else smollm
+    [row] = scorer(read_cases(f"faults/{file}"), task=PairsTask(**options))
     assert [row["chosen_score"], row["rejected_score"]] == pytest.approx(expected, abs=0.01)
 
 

@@ -25,7 +25,7 @@ import torch
 import transformers
 
 from benchmarks import tiny, tiny_vision
-from prefixscore import RowError, Scorer, UsageError
+from prefixscore import Scorer, UsageError
 from prefixscore._engine.hf.precision import float32_tolerance
 from prefixscore._errors import first_line
 from prefixscore.tasks import ScoreTask
@@ -70,12 +70,10 @@ def largest_error(scorer: Scorer, model, rows: list[dict], expected: np.ndarray)
         pairs.append(([[score["log_prob"] for score in row] for row in scores], expected))
     searched = scorer.score(**rows[0], top_k=1)
     pairs.append((searched[searched.best].log_prob, expected[0].max()))
-    for special in range(tiny.FIRST_SPECIAL_ID, tiny.FIRST_SPECIAL_ID + 12):
-        row = {"prompt": [5, special, 6], "candidates": [[7, 8]]}
-        try:
-            pairs.append((scorer.score(**row)[0].log_prob, eager_totals(model, row)))
-        except RowError:
-            continue  # a placeholder for an image
+    prompts = ([5, tiny.FIRST_SPECIAL_ID + number, 6] for number in range(12))
+    for row in scorer([{"prompt": prompt, "candidates": [[7, 8]]} for prompt in prompts]):
+        if not row["error"]:  # a placeholder for an image gets one
+            pairs.append((row["scores"][0]["log_prob"], eager_totals(model, row)))
     return max((np.abs(np.subtract(a, b)) / float32_tolerance(b)).max() for a, b in pairs)
 
 

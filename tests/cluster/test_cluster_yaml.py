@@ -45,6 +45,7 @@ def test_the_nodes_install_every_dependency():
 def account(monkeypatch, tmp_path):
     """A mock account with the docs' stack, and the config that `ray up` makes of cluster.yaml."""
     from moto import mock_aws
+    from moto.ec2.models.instance_types import InstanceTypeBackend
     from ray.autoscaler._private.aws import utils
     from ray.autoscaler._private.commands import _bootstrap_config
 
@@ -56,6 +57,9 @@ def account(monkeypatch, tmp_path):
     [deploy] = map(shlex.split, re.findall(r"^aws cloudformation deploy (.*)", docs, re.M))
     flags = dict(zip(deploy[::2], deploy[1::2], strict=True))
     text = (ROOT / "cluster.yaml").read_text().replace("# ~/hf_token", "~/hf_token")
+    # Ray asks for every instance type, and moto takes seconds to write out a thousand.
+    named = [kind for kind in InstanceTypeBackend.instance_types if kind["InstanceType"] in text]
+    monkeypatch.setattr(InstanceTypeBackend, "instance_types", named)
     with mock_aws():
         key, value = flags["--parameter-overrides"].split("=")
         boto3.client("cloudformation").create_stack(

@@ -54,13 +54,25 @@ def least_module():
     return tiny_module(num_attention_heads=1, num_key_value_heads=1, vocab_size=100)
 
 
+# The fewest query heads, key heads and layers that show what is particular to each.
+SHAPES = {
+    "GPT-2": (1, 1, 2),  # a scale for each layer
+    "Mistral": (4, 2, 1),  # groups of heads
+    "Gemma 2": (1, 1, 2),
+    "GPT-OSS": (2, 1, 2),  # a sink for each head
+    "Granite": (1, 1, 1),
+    "Llama 4": (1, 1, 2),
+}
+
+
 def family_module(family):
-    _, kind, options = FAMILIES[family]
-    fewer = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return tiny_module(kind, **({} if family == "Mistral" else fewer) | options)  # it has 2 groups
+    (_, kind, options), (heads, key_heads, layers) = FAMILIES[family], SHAPES[family]
+    shape = {"hidden_size": 8 * max(heads, 2), "num_hidden_layers": layers}
+    shape |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    return tiny_module(kind, **shape | options)
 
 
-@pytest.mark.parametrize("family", ["GPT-2", "Mistral", "Gemma 2", "GPT-OSS", "Granite", "Llama 4"])
+@pytest.mark.parametrize("family", SHAPES)
 def test_scores_match_eager_with_windows_chunks_caps_and_sinks(family):
     engine = make_engine(family_module(family).to(DEVICE), budget=80, cache_bytes=1 << 20)
     assert engine.method.kernel == "fused", engine.method

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from prefixscore import Scorer
 from prefixscore._engine.device.widening import InFloat32
@@ -84,19 +83,18 @@ def test_the_summary_counts_close_calls_and_they_cover_the_changed_picks(cli, ti
 
 
 @pytest.fixture
-def quick_gpt2(monkeypatch):
-    """Torch adds bfloat16 products in float32 too, but on many CPUs slowly in GPT-2's layout."""
-    own = Conv1D.forward
+def quick_bfloat16(monkeypatch):
+    """Torch adds bfloat16 products in float32 too, but on many CPUs at an eighth of the rate."""
 
-    def forward(layer, x):
-        if x.dtype != torch.bfloat16:
-            return own(layer, x)
-        return (x.float() @ layer.weight.float() + layer.bias.float()).bfloat16()
+    def in_float32(product, *operands):
+        wide = (operand if operand is None else operand.float() for operand in operands)
+        return product(*wide).to(operands[1].dtype)
 
-    monkeypatch.setattr(Conv1D, "forward", forward)
+    for owner, name in ((torch, "addmm"), (torch.nn.functional, "linear")):
+        monkeypatch.setattr(owner, name, partial(in_float32, getattr(owner, name)))
 
 
-@pytest.mark.usefixtures("quick_gpt2")
+@pytest.mark.usefixtures("quick_bfloat16")
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_the_drift_is_near_the_real_one_whether_or_not_the_weights_were_rounded(model, smollm):
     unshared = partial(Scorer, model, sharing="off", max_batch_tokens=1)  # it has least to probe

@@ -125,17 +125,17 @@ def as_paths(row):
     return [(next(paths).tolist(), stem + start) if start >= 0 else None for start in row.starts]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, *REAL])
 @settings(max_examples=150)
 @given(st.lists(ROWS, min_size=1, max_size=4))
 @example([(TEXT + " <a is late and", (" b>", ""))])
 @example([("I play foot", ("ball", " ball")), ("", ("<s>The", "The")), ("12.", (" is",))])
-def test_pieces_give_the_ids_of_the_whole_string(kind, rows):
-    tokenizer = tokenizer_of(kind)
-    encoded = rule.encode_rows(tokenizer, [rule.TextRow(*row) for row in rows])
-    for row, ours in zip(rows, encoded, strict=True):
-        expected = by_the_rule(tokenizer.hf, *row)
-        assert as_paths(ours) == expected if any(expected) else isinstance(ours, RowError)
+def test_pieces_give_the_ids_of_the_whole_string(rows):
+    for kind in (*KINDS, *REAL):  # drawing the rows takes longer than checking them
+        tokenizer = tokenizer_of(kind)
+        encoded = rule.encode_rows(tokenizer, [rule.TextRow(*row) for row in rows])
+        for row, ours in zip(rows, encoded, strict=True):
+            expected = by_the_rule(tokenizer.hf, *row)
+            assert as_paths(ours) == expected if any(expected) else isinstance(ours, RowError), kind
 
 
 @pytest.mark.parametrize("kind", [*KINDS, *REAL])

@@ -91,8 +91,7 @@ def test_metrics_and_samples_equal_those_of_hf(evaluate, arguments, flags):
 
 
 @pytest.mark.parametrize("add_bos_token", [None, True])
-@pytest.mark.parametrize("sharing", ["auto", "off"])
-def test_bos_and_a_full_context_on_a_real_tokenizer(add_bos_token, sharing, tmp_path):
+def test_bos_and_a_full_context_on_a_real_tokenizer(add_bos_token, tmp_path):
     from lm_eval.models.huggingface import HFLM
     from transformers import AutoTokenizer
 
@@ -102,11 +101,11 @@ def test_bos_and_a_full_context_on_a_real_tokenizer(add_bos_token, sharing, tmp_
     module = tiny_module("gpt2", vocab_size=50257, max_position_embeddings=60)
     folder = save_model(tmp_path, module, AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
     requests = [SimpleNamespace(args=(text, end)) for text in QUESTIONS for end in (" a b", " c")]
-    ours = PrefixScoreLM(folder, add_bos_token=add_bos_token, sharing=sharing).loglikelihood(
-        requests
-    )
     theirs = HFLM(folder, add_bos_token=add_bos_token, device="cpu").loglikelihood(requests)
-    assert [total for total, _ in ours] == near([total for total, _ in theirs])
+    for sharing in ("auto", "off"):
+        model = PrefixScoreLM(folder, add_bos_token=add_bos_token, sharing=sharing)
+        ours = model.loglikelihood(requests)
+        assert [total for total, _ in ours] == near([total for total, _ in theirs])
 
 
 def test_the_request_cache_is_filled_and_generation_is_refused(tiny_model, tmp_path):

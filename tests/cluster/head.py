@@ -13,11 +13,13 @@ _CONTEXT = "--serialized-runtime-env-context="
 
 
 def start(*flags):
+    from ray._private.node import Node
     from ray.scripts.scripts import cli
 
     from prefixscore._cluster import startup
     from prefixscore._cluster.forks import ForkServer, fork_server
 
+    Node.start_ray_client_server = lambda _: None  # no test connects to it
     libraries = [name for name in startup._WORKERS_IMPORT if not name.startswith("prefixscore")]
     libraries += ["ray.serve", "transformers.modeling_utils"]
     with fork_server(libraries, **startup._FOR_THOSE_IMPORTS) as forks:

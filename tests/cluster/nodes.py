@@ -59,10 +59,7 @@ def two_nodes():
         port, dashboard = free_port(), free_port()
         flags = ["--num-cpus=1", "--num-gpus=1", f"--port={port}"]
         flags += ["--no-monitor", "--include-log-monitor=false"]  # two processes that only poll
-        flags += [f"--dashboard-port={dashboard}"] + [
-            f"--{name}-port={free_port()}"
-            for name in ("ray-client-server", "dashboard-agent-listen")
-        ]
+        flags += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
         with (
             node(sys.executable, "-P", HEAD, "start", "--head", "--block", *flags) as head,
             node(sys.executable, "-c", WORKER, port) as worker,

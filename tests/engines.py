@@ -1,4 +1,4 @@
-"""Hundreds of tests load the same few models, so an engine whose owner has gone gets a new one."""
+"""Hundreds of tests load the same few models, so an engine that no test holds is used again."""
 
 import weakref
 from collections import defaultdict

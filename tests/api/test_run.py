@@ -24,6 +24,7 @@ import prefixscore
 from prefixscore._batch.job import Workload
 from prefixscore._cluster import startup
 from tests.cluster.tasks import CopyIds
+from tests.processes import commands
 
 rows, out, model = sys.argv[1:]
 children, together = [], threading.Barrier(2)
@@ -54,7 +55,7 @@ with ThreadPoolExecutor(2) as pool:
         print(*summary.metrics)
 assert not ray.is_initialized()
 psutil.wait_procs(psutil.Process().children(), timeout=0.5)
-running = {p.pid for p in psutil.Process().children(True) if p.status() != psutil.STATUS_ZOMBIE}
+running = {process.pid for process in commands(psutil.Process().children(True))}
 assert len(children) == 2 and running == {child.pid for child in children}, running
 """
 TYPED = """
